@@ -179,6 +179,11 @@ _GROUP_ARGUMENTS: list[_Step] = [
     ),
 ]
 
+# A number that another number follows: the 1 in "1 2".
+_NUMBER_BEFORE_NUMBER = rf"{_NUMBER_START}\d+(?= \d)"
+# The end of a tuple that another tuple follows: the ", 2)" in "(1, 2)(3, 4)".
+_TUPLE_END_BEFORE_TUPLE = r",[^(),]+\)(?= ?\([^()]+,)"
+
 # The parser adds any two numbers that stand side by side, as if they were a mixed number. These
 # steps say what is meant instead: a real mixed number, a list or a product.
 _SEPARATE_NEIGHBOURS: list[_Step] = [
@@ -186,12 +191,7 @@ _SEPARATE_NEIGHBOURS: list[_Step] = [
     # The lookarounds exclude parts of longer terms, such as x^2 1/3 or 2 1/3x.
     (r"(?<![\w.^/])(\d+)\\? (\d+)/(\d+)(?![\w.^])", r"\1\\frac{\2}{\3}"),
     # 1 2 -> 1, 2, and (1, 2)(3, 4) -> (1, 2), (3, 4)
-    (
-        rf"({_NUMBER_START}\d+(?= \d)"  # Either a number that another number follows,
-        r"|,[^(),]+\)(?= ?\([^()]+,)"  # or a tuple's end, ", 2)", that another tuple follows.
-        r")\\? ?",  # The group ends. Any space after it is replaced by ", ".
-        r"\1, ",
-    ),
+    (rf"({_NUMBER_BEFORE_NUMBER}|{_TUPLE_END_BEFORE_TUPLE})\\? ?", r"\1, "),
     # 5\binom{6}{2} -> 5 \cdot \binom{6}{2}, and likewise before (, [, \lfloor, \lceil or \sqrt.
     (
         rf"({_NUMBER_START}\d+!?|\)) ?"  # The left factor ends in a number, a factorial or ")".
@@ -207,6 +207,13 @@ _SEPARATE_NEIGHBOURS: list[_Step] = [
     ),
 ]
 
+# The start of a text command, with any comma or bracket before its first word: "\text{, (".
+_TEXT_START = rf"{TEXT_COMMAND}\{{,? ?\(?"
+# \forall, or words such as "for all", which may be within a text command.
+_FOR_ALL = rf"(?:\\forall|(?:{_TEXT_START})?for (?:all|any|every|each)\b)"
+# The start of a further solution in a list of functions: ", f(x) =".
+_NEXT_SOLUTION = r", ?[a-zA-Z]\([a-z, ]+\) ?="
+
 _CONVERT_WORDS: list[_Step] = [
     # 1 \text{ or } 2 -> 1, 2
     (rf",? ?{TEXT_COMMAND}\{{,? ?(?:and|or) ?\}} ?", ", "),
@@ -219,10 +226,11 @@ _CONVERT_WORDS: list[_Step] = [
     (
         r"(?<=[^\s,(\\])"  # A formula must come first, so "for all x, ..." is left as it is.
         r"[,\s\\]*?\(?"  # Any commas, spaces (also "\ ") and opening bracket before "for all".
-        rf"(?:\\forall|(?:{TEXT_COMMAND}\{{,? ?\(?)?for (?:all|any|every|each)\b)"
-        r"(?![^=]*(?:odd|even|prime|except))"  # "For all odd n" restricts the answer, and stays.
-        # The match extends to the next solution, such as ", f(x) =", or to the end of the text.
-        r"[^=]*?(?=, ?[a-zA-Z]\([a-z, ]+\) ?=|$)",
+        rf"{_FOR_ALL}"
+        # "For all odd n" restricts the answer, and stays. The search for such a word stops at the
+        # next "=", since any words after that may belong to another solution.
+        r"(?![^=]*(?:odd|even|prime|except))"
+        rf"[^=]*?(?={_NEXT_SOLUTION}|$)",  # The rest of the clause, which must have no "=".
         "",
     ),
 ]

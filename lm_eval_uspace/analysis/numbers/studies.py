@@ -75,9 +75,20 @@ class _Studied(NamedTuple):
 
     cell: ScoredCell
     settings: Json
-    """The study's settings, such as its "blocks", or the "median" length of the plain answers."""
+    """The study's settings, such as its "blocks" or its "multiples" of the median length."""
     values: dict[str, Floats]
-    """By score name, a value for each of the cell's rows. It is NaN if the row was not studied."""
+    """By stored name, such as `a_cone@12`, a value for each row. NaN if it was not studied."""
+
+
+class _PaddedCell(NamedTuple):
+    """The scores of one cell's answers after padding with one amount of filler."""
+
+    cell: ScoredCell
+    """The cell, which has the scores of the plain answers."""
+    median_length: float
+    """The median length of the plain answers. The amount of filler is a multiple of it."""
+    padded_scores: dict[str, Floats]
+    """Like `cell.scores`, but for the padded answers. A row that was not padded has NaN."""
 
 
 def layer_study(scope: Scope) -> BlockSweep | None:
@@ -108,27 +119,27 @@ def layer_study(scope: Scope) -> BlockSweep | None:
 
 def padding_study(scope: Scope) -> PaddingEffects:
     """Measure how well each score tells padded answers from plain ones, over all seeds."""
-    by_multiple: dict[int, list[_Studied]] = defaultdict(list)
+    by_multiple: dict[int, list[_PaddedCell]] = defaultdict(list)
     for cell, settings, values in _stored_studies(scope, "padding"):
         studied_names = _studied_names(cell, settings)
         for multiple in settings["multiples"]:
-            padded = {}  # This multiple's values, under the names that the cell's scores have.
+            padded_scores = {}
             for name, studied_name in studied_names.items():
                 key = f"{studied_name}@{multiple}"
                 if key in values:
-                    padded[name] = values[key]
-            by_multiple[multiple].append(_Studied(cell, settings, padded))
+                    padded_scores[name] = values[key]
+            by_multiple[multiple].append(_PaddedCell(cell, settings["median"], padded_scores))
     effects: PaddingEffects = {}
-    for multiple, studied in sorted(by_multiple.items()):
+    for multiple, padded_cells in sorted(by_multiple.items()):
         # Shards in separate folders each have their own median length, and so got different amounts
         # of filler. The number of tokens that is reported is the mean over all their answers.
-        medians = [each.settings["median"] for each in studied]
+        medians = [each.median_length for each in padded_cells]
         # Every padded answer has a value for the score "length".
-        answer_counts = [_count_not_nan(each.values["length"]) for each in studied]
+        answer_counts = [_count_not_nan(each.padded_scores["length"]) for each in padded_cells]
         if any(answer_counts):
             filler_per_answer = multiple * np.repeat(medians, answer_counts)
             tokens = round(np.mean(filler_per_answer))
-            for name, effect in _padding_aurocs(scope, studied).items():
+            for name, effect in _padding_aurocs(scope, padded_cells).items():
                 effects[tokens, name] = effect
     return effects
 
@@ -168,37 +179,32 @@ def doubt_shares(scope: Scope) -> DoubtShares | None:
     if min((wrong & has_shares).sum(), (~wrong & has_shares).sum()) < _FEWEST_OF_EACH:
         return None
 
-    # `shares` has a column for each answer. It has a row for each (category, tenth), followed by a
-    # row for each category at the read-out.
-    categories_and_tenths = [
-        (category, tenth) for category in DOUBT_KINDS for tenth in range(1, TENTHS + 1)
-    ]
-    tenth_rows = by_tenth.transpose(2, 1, 0).reshape(len(categories_and_tenths), -1)
-    shares = np.vstack([tenth_rows, at_readout])
-    # The means ignore NaN, so each of these copies averages only the right or the wrong answers.
-    values = {"right": np.where(wrong, np.nan, shares), "wrong": np.where(wrong, shares, np.nan)}
+    # `shares` maps (category, verdict, tenth) to an array [answers]. At the read-out, the tenth is
+    # None. Answers with the other verdict are set to NaN, which the means ignore.
+    shares: dict[tuple[str, str, int | None], Floats] = {}
+    for verdict, has_verdict in (("right", ~wrong), ("wrong", wrong)):
+        for index, category in enumerate(DOUBT_KINDS):
+            for number in range(1, TENTHS + 1):
+                in_tenth = by_tenth[:, number - 1, index]
+                shares[category, verdict, number] = np.where(has_verdict, in_tenth, np.nan)
+        for index, category in enumerate(DOUBT_KINDS):
+            shares[category, verdict, None] = np.where(has_verdict, at_readout[index], np.nan)
     questions = number_questions(np.concatenate([_question_keys(cell) for cell in cells]))
-    # Both copies must get the same resamples, because their means are subtracted below. Each row of
-    # the result is a series: the mean, followed by the mean in each resample.
-    both_copies = np.vstack([values["right"], values["wrong"]])
-    both_means = mean_series(both_copies, scope.resamples, scope.seed, questions)
-    right_means, wrong_means = np.split(both_means, 2)
-    means = {"right": right_means, "wrong": wrong_means}
+    # The right and the wrong answers must get the same resamples, because their means are
+    # subtracted below. Each mean is a series: the mean, followed by the mean in each resample.
+    series = mean_series(np.vstack(list(shares.values())), scope.resamples, scope.seed, questions)
+    means = dict(zip(shares, series, strict=True))
 
     by_tenth_of_thinking = {}
-    for verdict in values:
-        for row, (category, tenth) in enumerate(categories_and_tenths):
-            n = _count_not_nan(values[verdict][row])
-            by_tenth_of_thinking[category, verdict, tenth] = percentile_interval(
-                means[verdict][row], LEVEL, n
-            )
+    for (category, verdict, tenth), mean in means.items():
+        if tenth is not None:
+            n = _count_not_nan(shares[category, verdict, tenth])
+            by_tenth_of_thinking[category, verdict, tenth] = percentile_interval(mean, LEVEL, n)
     gaps = {}
     level = bonferroni_level(len(DOUBT_KINDS))
-    first_readout_row = len(categories_and_tenths)
-    for row, category in enumerate(DOUBT_KINDS, start=first_readout_row):
-        gaps[category] = percentile_interval(
-            means["wrong"][row] - means["right"][row], level, _count_not_nan(shares[row])
-        )
+    for index, category in enumerate(DOUBT_KINDS):
+        gap = means[category, "wrong", None] - means[category, "right", None]
+        gaps[category] = percentile_interval(gap, level, _count_not_nan(at_readout[index]))
     return DoubtShares(by_tenth_of_thinking, gaps)
 
 
@@ -239,15 +245,19 @@ def _with_block_scores(studied: _Studied) -> ScoredCell:
     return cell.with_rows(cell.rows[cell.scored_rows_with(*studied.values)])
 
 
-def _padding_aurocs(scope: Scope, studied: list[_Studied]) -> dict[str, Interval]:
+def _padding_aurocs(scope: Scope, padded_cells: list[_PaddedCell]) -> dict[str, Interval]:
     """Return each score's AUROC for telling the padded answers from the plain ones."""
-    names = [name for name in scope.scores if all(name in each.values for each in studied)]
+    names = [
+        name for name in scope.scores if all(name in each.padded_scores for each in padded_cells)
+    ]
     # `plain`, `padded` and `has_both` have the shape [scores, answers].
     plain = np.array(
-        [np.concatenate([each.cell.scores[name] for each in studied]) for name in names]
+        [np.concatenate([each.cell.scores[name] for each in padded_cells]) for name in names]
     )
-    padded = np.array([np.concatenate([each.values[name] for each in studied]) for name in names])
-    questions = np.concatenate([_question_keys(each.cell) for each in studied])
+    padded = np.array(
+        [np.concatenate([each.padded_scores[name] for each in padded_cells]) for name in names]
+    )
+    questions = np.concatenate([_question_keys(each.cell) for each in padded_cells])
     has_both = ~np.isnan(plain) & ~np.isnan(padded)
     was_padded = has_both.any(axis=0)  # [answers]
     paired_plain = np.where(has_both, plain, np.nan)[:, was_padded]

@@ -95,13 +95,12 @@ def read_score_table(
     optional |= {columns.FORCED: forced, columns.TASK_JUDGED: uses_task_verdict}
     questions = QuestionKeys(table, ids, rows_by_cell.values())
     length_units = table.texts(columns.LENGTH_UNIT)  # Such as "tokens", or "" if not known.
-    # `read_verdicts` grades a table that has golds in place of verdicts, but only if the table also
-    # has predictions to compare with them.
-    was_graded_here = is_graded_by_gold(table) and columns.PREDICTION in table.columns
+    has_golds_but_no_verdicts = is_graded_by_gold(table)
     # The fields of `CellInfo` that are the same for every cell.
     shared_info: dict[str, Any] = {
         "source": table.path,
-        "is_graded_by_gold": was_graded_here,
+        # `read_verdicts` can grade by the golds only if there are predictions to compare with them.
+        "is_graded_by_gold": has_golds_but_no_verdicts and columns.PREDICTION in table.columns,
         "has_ids": any(table.texts(columns.ID)),
         # A user's column `status` may hold other values than our statuses. Checking the first row
         # is enough, because `read_verdicts` refuses a column in which only some values are ours.
@@ -189,10 +188,10 @@ def _costly_scores(
 ) -> frozenset[str]:
     """Return the scores that need further passes or samples, judging by the scores' names.
 
-    Baselines are recognised only in our exports, because a user's score could have the same name.
+    A user's own score could have the same name as one of ours, so the name alone is not enough.
+    A baseline is recognised only in our exports. `disagreement` is computed from the predictions of
+    several samples, so it is recognised only if the cell has predictions.
     """
-    # `disagreement` compares an answer's prediction with those of further samples. In a table with
-    # no predictions, a column of that name is not assumed to be this score.
     costly_scores = {DISAGREEMENT} if has_predictions else set()
     if table.is_from_report:
         # Only a baseline has a `method`. `remove_tag` turns `name [1a2b3c4d]` into `name`.

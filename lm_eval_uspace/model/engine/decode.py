@@ -66,14 +66,15 @@ class Step(NamedTuple):
 class PagingPlan(NamedTuple):
     """The batch that takes over when the cache moves to pages, and the memory that its rows need.
 
-    A `MemoryShare` maps a row's length to the share of the usable memory that the row takes. Both
-    fields of that type are None if the batch size is fixed, since memory is then not checked.
+    A row then needs memory both in its pages and outside them. A `MemoryShare` maps the row's
+    length to a share of the usable memory. Both shares are None if the batch size is fixed, since
+    memory is then not checked.
     """
 
     batch: PagedBatch
-    padded_share: MemoryShare | None = None
+    share_outside_pages: MemoryShare | None = None
     """The memory for a row's logits, and for layers that stay padded, such as sliding windows."""
-    paged_share: MemoryShare | None = None
+    share_in_pages: MemoryShare | None = None
     """The memory for a row's pages, which hold the cache of the full-attention layers."""
 
 
@@ -165,14 +166,13 @@ class Decoder:
     def _plan_paging(self, page: int) -> PagingPlan:
         """Prepare the move to pages. This measures the available memory before a cache uses any."""
         batch = PagedBatch(self.runner, page)
-        scheduler_checks_memory = self.scheduler.padded_share is not None
-        if not scheduler_checks_memory:
+        if self.scheduler.padded_share is None:  # The scheduler does not check memory.
             return PagingPlan(batch)
         bytes_outside_pages = partial(self.runner.row_bytes, paged=True)
         return PagingPlan(
             batch,
-            padded_share=memory_share(bytes_outside_pages),
-            paged_share=memory_share(self.runner.page_bytes),
+            share_outside_pages=memory_share(bytes_outside_pages),
+            share_in_pages=memory_share(self.runner.page_bytes),
         )
 
     def _should_move_to_pages(self) -> bool:
@@ -193,8 +193,8 @@ class Decoder:
         self.paging_plan = None
         self.batch.clear()
         self.batch = plan.batch
-        self.scheduler.padded_share = plan.padded_share
-        self.scheduler.paged_share = plan.paged_share
+        self.scheduler.padded_share = plan.share_outside_pages
+        self.scheduler.paged_share = plan.share_in_pages
         self.scheduler.restart()
 
     @torch.inference_mode()
@@ -255,8 +255,9 @@ class Decoder:
                     continue
                 fed_position = len(job.tokens) - 1
                 _record_step(job, tokens[index][row], signals[index][row], coordinates[index][row])
-                # `readout` is the read-out token's position. It may have become known only now, if
-                # the token that this step chose has ended the answer.
+                # `job.readout` is the position of the marker, which is known before it is fed.
+                # Without a marker, it is the position before the last token. That is known only
+                # once `_record_step` has appended the last token, so this check must come after it.
                 if job.readout == fed_position:
                     readout_states[job] = step.states[row]
         if readout_states:

@@ -52,14 +52,15 @@ def _cell_entries(cell: ScoredCell) -> list[TableEntry]:
 
 
 def _status_counts(cell: ScoredCell) -> Counter[str]:
-    """Count a cell's items by status, including those that have no readable answer."""
-    absent = {
+    """Count a cell's items by status, including those that have no row in the answer table."""
+    counts_without_row = {
         "missing": cell.n_missing,  # The item's request failed.
         "damaged": len(cell.info.damaged),  # The trace's file cannot be read.
-        # In an unfinished run: the first unanswered item in the shuffled order, and all after it.
+        # An unfinished run is read in the shuffled order, up to the first item that it has yet to
+        # finish. The remaining items are pending, even those that already have an answer.
         "pending": cell.info.pending,
     }
-    return Counter(cell.status.tolist()) + Counter(absent)
+    return Counter(cell.status.tolist()) + Counter(counts_without_row)
 
 
 def _left_out_sentence(cells: list[ScoredCell]) -> str:
