@@ -4,9 +4,9 @@ The test compares the risk with the 95% interval for the error rate of the kept 
 *holds* if the whole interval is at or below the risk, and is *broken* if the whole interval is
 above it. Otherwise the risk is only "not contradicted".
 
-A `GateAudit` has the counts and the interval (`bounds`). Its *tested* answers are the kept answers
-that are scored, failed or undecided, at most one for each question. Failed and undecided answers
-count as wrong.
+A `GateAudit` holds counts of answers, and computes the interval (`bounds`) from them. Its *tested*
+answers are the kept answers that are scored, failed or undecided, at most one for each question.
+Failed and undecided answers count as wrong.
 
 `Decisions` maps each cell to a list with the gate's decision on each of the cell's answers.
 """
@@ -83,11 +83,9 @@ def print_audit(gate: Gate, all_decisions: Decisions) -> bool:
     # is broken even then, a bias in the sample does not matter.
     best_case = replace(overall, tested=overall.tested + unchecked)
     is_inconclusive = may_be_biased and not best_case.exceeds_risk(risk)
-    # `has_any_verdict` only chooses the message: "The risk cannot be checked" below, or "No kept
-    # answer has a label" from `_risk_sentences`. It needs both counts, because the tested answers
-    # may all be failed ones, and the scored answers may all have been deferred.
-    has_any_verdict = overall.tested > 0 or any(cell.n_scored for cell in cells)
-    if has_any_verdict and is_inconclusive:
+    # Wholly ungraded answers get a simpler message, from `_risk_sentences`.
+    is_wholly_ungraded = not overall.tested and not any(cell.n_scored for cell in cells)
+    if is_inconclusive and not is_wholly_ungraded:
         why = (
             f"The risk cannot be checked: {describe_lacking_answers(cells)}. "
             f"{describe_how_to_complete(cells)}"
@@ -117,6 +115,8 @@ def _audit_table(audits: dict[str, GateAudit], *, show_error_rates: bool) -> Rep
             wrong = TableEntry(percent(audit.errors / audit.tested), format_interval(*audit.bounds))
         kept = percent(audit.kept / max(audit.answers, 1))
         rows.append([task, f"{audit.answers:,}", kept, f"{audit.tested:,}", wrong])
+    # Without ids or questions, `GateAudit` cannot tell which answers of two seeds belong to the
+    # same question. The caption's second sentence tells the user what follows from that.
     caption = (
         "The risk is tested on the kept answers that are graded, with one answer for each "
         "question. If your score table has neither ids nor questions, only one seed is used."

@@ -71,7 +71,7 @@ def nested_golds(value: Value) -> list[str] | None:
     objects = [entry for entry in entries if isinstance(entry, dict)]
     if len(objects) < len(entries):  # The list has entries that are not objects.
         return None
-    # A value such as {} or [] is left to the caller too. It may itself be the gold: an empty set.
+    # An empty value is left to the caller too, since the text "{}" or "[]" can itself be a gold.
     if not objects or all(entry == {} for entry in objects):
         return None
 
@@ -102,11 +102,14 @@ def has_gold(row: Row, answer_column: str) -> bool:
         return True
     if golds is not None:
         gives_gold = bool(golds)
+    elif value == []:
+        gives_gold = False
+    elif value == "[]":
+        # In the column `answer`, this text is a gold, as for a programming question whose result is
+        # `[]`. In any other column, such as `answers`, it stands for an empty list of golds.
+        gives_gold = answer_column == "answer"
     else:
-        # In the column `answer`, the text "[]" is a gold, as for a programming question whose
-        # result is `[]`. In any other column, such as `answers`, it is an empty list of golds.
-        is_empty_list = value == [] or (value == "[]" and answer_column != "answer")
-        gives_gold = not is_empty_list and bool(str(value).strip())
+        gives_gold = bool(str(value).strip())
     return gives_gold or _is_marked_impossible(row)
 
 

@@ -84,12 +84,12 @@ def _decide_phrase(text: str, golds: list[str], question: SplitQuestion) -> _Dec
         return None, COPIED_PASSAGE_REASON
 
     answer_stance = _stance(text, contained, question)
-    # In the question "Mars or Venus?" with the gold "Mars", we call "Venus" a *rival*. An answer
-    # that names both may have chosen either. `COMPARES` means that the gold follows "than", as in
-    # "Venus is larger than Mars". With any other stance, the answer is wrong or undecided whether
-    # or not it names a rival.
+    # `COMPARES` means that the gold follows "than", as in "Venus is larger than Mars".
+    asserts_or_compares = answer_stance in (Stance.ASSERTS, Stance.COMPARES)
     question_names_gold = bool(phrases.golds_in(question.asking_text, contained))
-    if question_names_gold and answer_stance in (Stance.ASSERTS, Stance.COMPARES):
+    if question_names_gold and asserts_or_compares:
+        # In the question "Mars or Venus?" with the gold "Mars", we call "Venus" a *rival*. An
+        # answer that names both may have chosen either.
         rivals = alternatives.rival_names(golds, question.asking_text)
         named_rivals = phrases.golds_in(text, rivals)  # `golds_in` can search for any phrases.
         if named_rivals:
@@ -110,9 +110,10 @@ def _is_echo(text: str, gold: str, golds: list[str], asking_text: str) -> bool:
 def _stance(text: str, contained: list[str], question: SplitQuestion) -> Stance:
     """Return an answer's stance on the golds that it contains.
 
-    An answer may seem to hedge or deny only because it quotes the passage. Say the gold is "cats",
-    and both the passage and the answer say "cats or dogs". So if a sentence of the passage has the
-    same stance as the answer, the answer is treated as asserting the gold.
+    The passage's sentence that contains the gold counts as a right answer, even if it reads like a
+    hedge or a denial. With the gold "cats", it may say "cats or dogs" or "no cats are allowed". An
+    answer with the same stance as such a sentence is assumed to restate that sentence, and is
+    treated as asserting the gold.
     """
     answer_stance = stance.stance_on(contained, text, question.asking_text)
     if answer_stance is Stance.ASSERTS:

@@ -32,8 +32,8 @@ from lm_eval_uspace.utils.files import digest, file_digest
 
 VERSION_DIGITS = 12
 _PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, range, slice)
-# These fields of a syntax tree are not hashed: type hints, the decorators of inner functions, and
-# "kind", which records the prefix u of a string such as u"text".
+# These fields of a syntax tree are not hashed: type hints, decorators, and "kind", which records
+# the prefix u of a string such as u"text".
 _IGNORED_SYNTAX = {"annotation", "returns", "decorator_list", "type_comment", "kind"}
 # Code in these folders belongs to Python, to an installed library, or to this project.
 _LIBRARY_FOLDERS = {Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]}

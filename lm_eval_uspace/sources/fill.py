@@ -108,8 +108,8 @@ class _RunWriter:
         self.monitor = GenerationMonitor(
             label, assumes_no_thinking=source.assumes_no_thinking(setup)
         )
-        # The requests whose stored trace was rejected, for example because the item changed. Such
-        # a trace is always replaced, even if the new trace has the same text.
+        # The requests whose stored trace was rejected, for example because the item changed.
+        # `_find_duplicate` must not mistake such a trace for one that another process just stored.
         self.outdated: set[AnswerRequest] = set()
 
     def prepare_cell(self, cell: Cell, items: Sequence[Item]) -> list[AnswerRequest]:
@@ -134,7 +134,7 @@ class _RunWriter:
                 plan = self.policy.plan(self.setup, request, candidates)
                 if plan:
                     reused_folders.add(str(plan.cell.run.path))
-                    counts[plan.step] += 1  # The step is "copy", "replay" or "continue".
+                    counts[plan.step] += 1  # `_describe_plan` explains the steps.
                 else:
                     counts["generate"] += 1
             request.reuse = plan
@@ -260,8 +260,14 @@ def _describe_plan(counts: Counter[str], reused_folders: set[str], verb: str) ->
     """Describe in one line how many items are copied, replayed, continued, new and done.
 
     Args:
-        counts: The number of items in each case. "copied_to_new_basis" is the number of copies that
-            came from a run with another basis.
+        counts: The number of items under each of these keys:
+
+            - "copy": the stored answer is complete.
+            - "copied_to_new_basis": those copies that came from a run with another basis.
+            - "replay": the stored tokens are complete, but lack signals.
+            - "continue": the stored tokens are only a start, and more must be generated.
+            - "generate": nothing can be reused.
+            - "done": this run already has the answer.
         reused_folders: The folders of the runs whose traces are reused.
         verb: How the source gets a new answer: "generate" or "import".
     """

@@ -67,7 +67,12 @@ class GateCheck(Enum):
     WITHIN_A_SOURCE = auto()
     """If the new answer and the labelled run have the same source. Any two servers count as one."""
     ACROSS_SOURCES = auto()
-    """If the new answer and the labelled run have different sources, such as a server and vLLM."""
+    """If the new answer and the labelled run have different sources, such as a server and vLLM.
+
+    An example is the list of sampling options that a server ignores. The user does not choose it,
+    so it may differ between servers. But local weights apply every option, so they do not match a
+    server that ignores some.
+    """
 
 
 @dataclass(frozen=True)
@@ -203,8 +208,8 @@ class SettingsModel(BaseModel):
 
     def with_changes(self, **changes: Any) -> "Self":
         """Return a copy with these fields changed."""
-        # A field that was never set must stay unset in the copy, where it gets its default again.
-        # Otherwise `RequestSettings.known_values` would report that default as a known value.
+        # A field that was never set must stay unset in the copy, because a subclass such as
+        # `RequestSettings` distinguishes a value that was given from a default.
         explicit_values = {name: self._values()[name] for name in self.model_fields_set}
         return type(self)(**(explicit_values | changes))
 

@@ -1,9 +1,10 @@
 """Compute `difficulty`: for each answer, the share of the other models that got its question wrong.
 
 The report uses difficulty as a control: it computes metrics within bins of similar difficulty.
-To keep the work linear in the number of answers, each item's error rates are summed once over all
-models. The sum over the other models is then that total minus the rates of the model's own
-group. By default, a group consists of just one model, in all runs of its weights.
+
+Runs of the same weights, such as `model` and `model [block=25]`, count as one model. A caller can
+also put related models into a *group*, and the other models are then those outside the group. By
+default, each model is a group of its own.
 
 Nothing is resampled here. A cell's `Resampler` is used because it lines the cell up with its pool:
 `size` is the number of items in the pool, and `positions` gives each answer's index among them.
@@ -53,10 +54,10 @@ def difficulty(
 
     Args:
         resamplers: The resampler of each cell.
-        weights_of: Maps a model to a name for its weights, as `weights_names` does. Models with the
-            same weights count as one model. By default, every model has weights of its own.
-        group_of: Maps a model to its group, such as its model family. An answer's difficulty comes
-            only from the models of other groups. By default, models are grouped by their weights.
+        weights_of: Maps each `cell.model` to a name for its weights, as `weights_names` does. By
+            default, each `cell.model` is taken to have different weights.
+        group_of: Maps each `cell.model` to its group, such as its model family. The default is
+            `weights_of`.
     """
     models = {cell.model for cell in resamplers}
     weights_of = weights_of or {model: model for model in models}
@@ -110,6 +111,8 @@ def _difficulty_in_pool(
         # A model without any scored answer must not count towards `FEWEST_OTHER_MODELS`.
         models_by_group[group] = [model for model in models if model.has_answer.any()]
 
+    # To keep the work linear in the number of answers, sum over all models once, and subtract each
+    # group's own part below.
     all_models = [model for models in models_by_group.values() for model in models]
     rate_sum = sum(model.rates for model in all_models)  # [items]
     n_answering = sum(model.has_answer for model in all_models)  # [items]

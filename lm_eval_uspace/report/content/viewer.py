@@ -38,7 +38,7 @@ _RANKED_BY = ("ulens", "mean_nll")
 # Each signal of a token is multiplied by its scale and stored in one byte. viewer.js divides the
 # byte by the same scale.
 _SHARE_SCALE = 100  # The four categories of doubt have shares that sum to 1.
-_CONE_SCALE = 90  # A-cone's formula gives at most 2.627, which is stored as 236.
+_CONE_SCALE = 90  # A-cone is always below 2.7 (see `cone_norm`), so it fits in a byte.
 _NATS_SCALE = 20  # For entropy and surprise. The largest byte, 254, stands for 12.7 nats or more.
 # The byte that stands for NaN. Real values are clipped to stay below it.
 _NO_VALUE = 255

@@ -128,15 +128,16 @@ class ReplayJobBuilder:
                 tokens = self._encode("".join(pieces))
             # The stop token is missing from `tokens` if the server listed it as an empty text, or
             # counted it in `completion.length` without listing it.
-            omits_stop_token = not pieces[-1] or len(pieces) < completion.length
+            needs_stop_token = not pieces[-1] or len(pieces) < completion.length
         else:
             tokens = self._encode(self._generated_text(answer))
-            # The text never includes the stop token, so we normally add it below. The exception is
-            # a built-in task's ready-made prompt, whose answer may end at a stop string instead.
-            omits_stop_token = not self.prompt_encoder.has_ready_made_prompts
+            # The text does not show whether a stop token followed it. We assume that one did,
+            # unless a built-in task wrote the whole prompt (`has_ready_made_prompts`). Such a
+            # task's answer may have ended at a stop string instead.
+            needs_stop_token = not self.prompt_encoder.has_ready_made_prompts
 
         ends_with_stop_token = bool(tokens) and tokens[-1] in self.rules.stop_tokens
-        if completion.finish == "stop" and omits_stop_token and not ends_with_stop_token:
+        if completion.finish == "stop" and needs_stop_token and not ends_with_stop_token:
             tokens.append(self.prompt_encoder.stop_token)
         return tokens
 
@@ -160,26 +161,25 @@ class ReplayJobBuilder:
         marker = self.prompt_encoder.marker
         visible_tokens = len(self._encode(completion.content))
         max_without_thinking = RETOKENISING_SLACK * visible_tokens + MARKER_TOKENS
+        is_thinking_hidden = _is_thinking_hidden(completion)
         # Hidden thinking does no harm if it was empty. It was not empty if the server counted many
         # more tokens than the visible text needs.
-        if _is_thinking_hidden(completion) and completion.length > max_without_thinking:
+        if is_thinking_hidden and completion.length > max_without_thinking:
             raise UspaceError(
                 f"{answer.where} came without its thinking, so it cannot be replayed. Have the "
                 "server return the thinking, or do not pass weights for a replay."
             )
 
-        # This is only the content. It never includes thinking that the server sent separately.
-        content_with_markers = self.reader.text_with_markers(completion)
-        thinking = completion.reasoning
-        # `thinking` is None if the server sent no separate thinking. A model that does not think
-        # has no marker.
-        if thinking is None or not marker:
-            return content_with_markers
-        is_thinking_in_content = not thinking and marker.text in content_with_markers
-        if is_thinking_in_content:
-            return content_with_markers
+        # A server may send the thinking inside the content. If it has stripped `<think>` and
+        # `</think>` or the like from that content, `text_with_markers` puts them back.
+        inline_text = self.reader.text_with_markers(completion)
+        thinking = completion.reasoning  # None if the server reported no separate thinking.
+        if thinking is None or not marker:  # A model that does not think has no marker.
+            return inline_text
+        if is_thinking_hidden and marker.text in inline_text:
+            return inline_text  # The thinking only seemed hidden: it is inside the content.
 
-        # Join the separate thinking, which may be empty, to the content.
+        # Otherwise the thinking is separate, and is "" if it was hidden. Join it to the content.
         # `missing_opener` gives the text that opens the thinking, such as `<think>`, or "" if the
         # prompt writes it. `closing_text` gives the marker with its usual white space.
         chat = self.prompt_encoder.chat

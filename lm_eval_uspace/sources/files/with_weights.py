@@ -124,11 +124,12 @@ def replay_setup(
 
 
 def with_raw_prompt(answer: ItemCompletion, spec: ModelSpec) -> ItemCompletion:
-    """Return an answer of /v1/completions with the token ids of its prompt.
+    """Move the prompt of a /v1/completions answer from its `messages` to its `prompt_ids`.
 
-    That endpoint applies no chat template, so the saved prompt is exactly what the model read.
-    The result has no `messages`, because the replay would wrap them in a chat template. Instead,
-    the replay builds a prompt from the item, and checks that it has these token ids.
+    The saved prompt is exactly what the model read, including any chat template that the user
+    applied. If it stayed in `messages`, the replay would apply a template on top of it. Without
+    `messages`, the replay formats the item's prompt as usual, and compares the result with
+    `prompt_ids`. That detects an answer that was generated under another template.
     """
     assert answer.messages  # A raw prompt is stored as the content of a message.
     prompt = answer.messages[-1]["content"]
