@@ -85,7 +85,9 @@ class Gate:
             - `longest`: the greatest length that the gate accepts. It is the largest budget, or the
               length of the longest finished labelled answer if that is greater. It is None, for no
               limit, if no budget is known;
-            - `level`: the confidence level of the promise, such as 0.9.
+            - `level`: the confidence level of the promise, such as 0.9;
+            - `columns`: the `--column` options of `uspace calibrate`, which `uspace apply` reuses,
+              such as {"length": "n_tokens"}.
     """
 
     def __init__(self, fields: Json) -> None:
@@ -180,9 +182,10 @@ class Gate:
             question: The user's text, or chat messages that end with the user's.
             options: The options of a multiple-choice question.
             subject: The subject that a multiple-choice prompt names.
-            kind: `short` or `math`. It is needed if the gate has a different wording for each.
-                A short question can instead be marked as `yes_no` (it asks for yes or no) or as
-                `sentence` (it does not). By default, this is guessed from the question's text.
+            kind: `short`, `math`, `yes_no` or `sentence`. It is needed if the gate has different
+                wordings for short and math questions. With `short` or no `kind`, the gate guesses
+                from the text whether a short question asks for yes or no. To overrule that guess,
+                pass `yes_no` if it does, or `sentence` if it does not.
             context: The passage, or a list of passages, if the labelled questions had one.
             **columns: A value for each other field of the wording, such as `title="Dune"` for
                 `{title}`.
@@ -195,8 +198,9 @@ class Gate:
                 "This gate was made from a table, a built-in task or answers without their "
                 "prompts, so it knows no wording. Ask just as the labelled questions were asked."
             )
-        # Only a gate that was made from chat logs or conversations has `conditions.requests`. Its
-        # wording may contain literal braces, so `is_imported` allows a `{field}` to have no value.
+        # `conditions.requests` holds settings of the labelled chat requests, such as their system
+        # messages. It is empty unless the gate was made from chat logs or conversations.
+        is_from_chats = bool(self.conditions.requests)
         return worded_prompt(
             self.conditions.wordings,
             question,
@@ -205,7 +209,8 @@ class Gate:
             kind=kind,
             context=context,
             columns=columns,
-            is_imported=bool(self.conditions.requests),
+            # Braces in a chat's wording may be plain text, so `columns` need not fill them.
+            is_imported=is_from_chats,
         )
 
     def decide(self, answer: Any, request: Json | None = None) -> Decision:
@@ -264,9 +269,10 @@ class Gate:
             self._log.warning(_NO_REQUEST)
         # The completion must be split into thinking and answer just as the labelled ones were.
         reader, stop_strings = self.conditions.reading()
-        # Log-probabilities that are all 0, without alternative tokens, are either a model's real
-        # certainty or a server's placeholders. This server gave real values for the labelled
-        # answers, so we trust the zeros if we know that no alternatives were requested.
+        # Some servers send placeholder log-probabilities: all 0, and without alternative tokens.
+        # A very certain model's real values look the same, unless the request set `top_logprobs`.
+        # We trust such zeros if the request is known not to have set it, because this server
+        # gave real values for the labelled answers.
         trusts_zeros = isinstance(request, Mapping) and not request.get("top_logprobs")
         decisions = []
         for trace in live_traces(completion, reader, stop_strings, trusts_zeros=trusts_zeros):

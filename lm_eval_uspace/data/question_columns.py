@@ -170,13 +170,14 @@ def _own_wording(
 ) -> OwnWording:
     """Match each template field to a column, by the file's name for the column or by ours."""
     renamed = dict(column_spec.our_name_by_file_name)
-    other_columns = [column for column in table.columns if column != "context"]
-    if not passage_column:
-        # The template cannot use {context}, even if the file has a column of that name.
-        return match_columns(prompt, other_columns, renamed)
-    # If the passages are in the column "paragraph", both {paragraph} and {context} show them.
-    renamed[passage_column] = "context"
-    return match_columns(prompt, [*other_columns, "context"], renamed)
+    # To `match_columns`, "context" in this list means that there is a passage. A column of that
+    # name need not hold one, for example if the user turned the passage off.
+    columns = [column for column in table.columns if column != "context"]
+    if passage_column:
+        columns.append("context")
+        # If the passages are in the column "paragraph", {paragraph} is read as {context}.
+        renamed[passage_column] = "context"
+    return match_columns(prompt, columns, renamed)
 
 
 def _answer_column(table: Table, column_spec: ColumnSpec, question_parts: set[str]) -> str | None:
@@ -214,9 +215,9 @@ def _answer_column(table: Table, column_spec: ColumnSpec, question_parts: set[st
 def _id_column(table: Table, answer_column: str | None) -> str | None:
     """Return the column of the ids, or None if the rows are to be numbered.
 
-    A user's own file must have its ids in `id`, or map a column to that name. So that a published
-    data set can be read as it is, its ids may also be distinct values in a column such as
-    `question_id`. A file counts as published if its golds are JSON objects, such as
+    The ids are normally in `id`. Published data sets use other names, such as TriviaQA's
+    `question_id`. To read them without a `columns` mapping, we accept such a column if its values
+    are distinct and the file looks published: its golds are JSON objects, such as
     {"text": ["Paris"]}, or are in a column with a non-standard name, such as `answers`.
     """
     if "id" in table.columns:

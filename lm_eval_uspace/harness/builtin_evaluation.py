@@ -119,19 +119,19 @@ def _task_metrics(recording: BuiltinTaskRecording, item_ids: set[str]) -> Metric
         grader = Grader([sample.cell], store, recording.grading)
         # Grade and score the answers. `keep=True` stores the verdicts in the run folder.
         table = build_table([read_cell([sample.cell], grader, item_ids, keep=True)])
-        # `run_folder_cells` pairs each cell, here only one, with the facts from its run folder.
-        # `facts.absent` maps each score that the cell lacks to the reason.
-        ((cell, facts),) = table.run_folder_cells()
+        [only_entry] = table.run_folder_cells()  # The table was built from a single cell.
+        scored_cell = only_entry.cell
         is_first_sample = not metrics_by_sample
         if is_first_sample:
-            _log_grading(recording, cell, facts.absent, grader)
-        metrics_by_sample.append(_status_shares(cell) | _ranking_metrics(cell))
+            reason_by_absent_score = only_entry.run_facts.absent
+            _log_grading(recording, scored_cell, reason_by_absent_score, grader)
+        metrics_by_sample.append(_status_shares(scored_cell) | _ranking_metrics(scored_cell))
     if len(metrics_by_sample) == 1:
         return metrics_by_sample[0]
     return _sample_means(metrics_by_sample)
 
 
-def _sample_means(samples: list[Metrics]) -> Metrics:
+def _sample_means(metrics_by_sample: list[Metrics]) -> Metrics:
     """Return the mean of each metric over a task's repeats, as the report averages over seeds.
 
     A sample in which a metric is NaN is left out of that metric's mean.
@@ -140,11 +140,11 @@ def _sample_means(samples: list[Metrics]) -> Metrics:
     were independent. The mean's standard error is NaN here. `uspace report` gives an interval.
     """
     means = {}
-    for key in dict.fromkeys(chain.from_iterable(samples)):  # Each key once, in order.
+    for key in dict.fromkeys(chain.from_iterable(metrics_by_sample)):  # Each key once, in order.
         if "_stderr," in key:
             means[key] = math.nan
             continue
-        values = [_value_in_sample(metrics, key) for metrics in samples]
+        values = [_value_in_sample(metrics, key) for metrics in metrics_by_sample]
         known_values = [value for value in values if not math.isnan(value)]
         means[key] = sum(known_values) / len(known_values) if known_values else math.nan
     return means

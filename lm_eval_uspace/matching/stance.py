@@ -77,10 +77,11 @@ _DENIAL_BEFORE = _any_of(
     rf"(?:^|[,.]|\b(?:is|was|are|were|and|but|it['\u2019]s)) ?{_NOT} {_GAP_TO_GOLD}",
     "(?<!是)不是$",  # Chinese: "is not X", but not 是不是 ("whether it is X")
 )
-# Korean and Japanese put the "not" after the word that it denies.
+# Korean and Japanese put the "not" directly after the word that it denies. Each pattern has the
+# forms for both "It is not X" and "not X, but Y".
 _DENIAL_AFTER = _any_of(
-    "^[이가은는]? (?:아(?:니라|니고|닙니다|니다|니에요)|말고)",  # Korean: "not X, but"
-    "^(?:では|じゃ)(?:な[くい]|ありません)",  # Japanese: "not X, but"
+    "^[이가은는]? (?:아(?:니라|니고|닙니다|니다|니에요)|말고)",  # Korean
+    "^(?:では|じゃ)(?:な[くい]|ありません)",  # Japanese
 )
 _LOOSE_DENIAL_BEFORE = _any_of(
     # "never went to X", with up to three words in between. The excluded words end the denial's
@@ -97,8 +98,9 @@ _LOOSE_DENIAL_AFTER = _any_of(
     rf"{_REST_OF_NAME} "
     rf"(?:(?:is|was|are|were|does|did|has|could|would) ?{_NOT}|(?:cannot|never)\b)",
     rf"{_REST_OF_NAME} (?:is|was|would be) (?:wrong|incorrect|false)\b",
-    # Korean: "X is not the capital" (X는 수도가 아닙니다), where the noun (수도가) is optional.
-    # 아[니닌닐닙] begins the forms of "is not". 아니면 means "or", and so is excluded.
+    # Korean: "X is not the capital" (X는 수도가 아닙니다). Unlike `_DENIAL_AFTER`, this allows a
+    # noun (수도가) before "is not", and any form of "is not" that begins with 아[니닌닐닙].
+    # 아니면 means "or", and so is excluded.
     r"^[이가은는]? (?:\w+[이가] )?아[니닌닐닙](?!면)",
     "^不是",  # Chinese: "X is not"
 )
@@ -107,18 +109,25 @@ _ALTERNATIVE_BEFORE = _any_of(
     r"\bpossible answers\b[^.]*$|\bbetween \d+ and $",  # Possible answers: X. Between 5 and X
     rf"\bor (?:(?:else|maybe|perhaps|possibly|it is|it was) )?{_GAP_TO_GOLD}",  # Y or X
     rf"{_MAYBE}.*{_MAYBE}{_SAME_CLAUSE}",  # Maybe Y, maybe X
-    # "Y or X" in Korean, Chinese and Japanese.
-    r"(?:\b(?:또는|혹은|아니면)|거나|인지) $|(?:或者?是?|または|あるいは|[\u30a1-\u30fc]か)$",
+    r"\b(?:또는|혹은|아니면) $",  # Korean: "Y or X", with a separate word for "or"
+    r"(?:거나|인지) $",  # Korean: "Y or X", where "or" is an ending of Y
+    r"或者?是?$",  # Chinese: "Y or X"
+    r"(?:または|あるいは)$",  # Japanese: "Y or X"
+    r"[\u30a1-\u30fc]か$",  # Japanese: "Y or X", where Y ends in katakana and か is "or"
     r"^\w+ ?/ ?$",  # Y/X
 )
 _ALTERNATIVE_AFTER = _any_of(
     rf"{_REST_OF_NAME},? \(?{_OR}",  # X or Y
     rf"^(?:, \w+(?: \w+)?){{1,3}},? {_OR}",  # X, Y or Z
-    rf"^[,;.] (?:but |and )?(?:it )?{_MAYBE} (?-i:[A-Z\d])",  # X, but it could also be Y
-    # "X or Y" in Korean, Chinese and Japanese, and the Korean 일 수도 ("it could also be X").
-    # The Japanese か is "or", but から is "from".
-    r"^ (?:또는|혹은|아니면)|^(?:이?거나|인지|일 수도) |^(?:或|または|あるいは|か(?!ら))",
-    r"^이?나 \w+(?:입니다|일 | 중 )",  # Korean: "It is X or Y"
+    # "X, but it could also be Y", where Y begins like a name or a number.
+    rf"^[,;.] (?:but |and )?(?:it )?{_MAYBE} (?-i:[A-Z\d])",
+    r"^ (?:또는|혹은|아니면)",  # Korean: "X or Y", with a separate word for "or"
+    r"^(?:이?거나|인지) ",  # Korean: "X or Y", where "or" is an ending of X
+    r"^일 수도 ",  # Korean: "It could also be X"
+    r"^或",  # Chinese: "X or Y"
+    r"^(?:または|あるいは|か(?!ら))",  # Japanese: "X or Y". か is "or", but から is "from".
+    # Korean: "X or Y" (X나 Y), followed by "is" (입니다), "would be" (일) or "among" (중).
+    r"^이?나 \w+(?:입니다|일 | 중 )",
     r"^(?:[와과] \w+)? 중 하나",  # Korean: "one of X and Y"
     r"^ ?/ ?\w+\.?$",  # X/Y
 )

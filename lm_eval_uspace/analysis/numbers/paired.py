@@ -154,11 +154,11 @@ def _cells_of(all_pairs: Iterable[CellPairs]) -> list[ScoredCell]:
 
 def _are_copies(pairs: CellPairs) -> bool:
     """Return whether all cells have the same verdicts and scores, so that each gap is exactly 0."""
-    first, *others = pairs.first + pairs.second
+    reference, *others = pairs.first + pairs.second
     for other in others:
-        if not np.array_equal(first.wrong, other.wrong):
+        if not np.array_equal(reference.wrong, other.wrong):
             return False
-        for name, values in first.scores.items():
+        for name, values in reference.scores.items():
             if not np.array_equal(values, other.column(name), equal_nan=True):
                 return False
     return True
@@ -171,8 +171,10 @@ def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:
     covers failed answers, which count as wrong. Neither covers undecided answers.
 
     Both models must be averaged over the same items. Pairing has therefore set three masks that
-    describe an item's answers from both models: `cell.scored` is True if both are scored,
-    `ANY_UNDECIDED` if either is undecided, and `BOTH_FINISHED` if neither failed.
+    describe an item's two answers in a pair of cells: `cell.scored` is True if both are scored,
+    `ANY_UNDECIDED` if either is undecided, and `BOTH_FINISHED` if neither failed. The masks are the
+    same for every pair that `cell` is in. `cell.wrong` and `cell.undecided` describe only this
+    cell's own answers.
 
     Args:
         has_undecided: Whether any compared cell, not only this one, has an undecided answer.
@@ -227,12 +229,12 @@ def _mean_over_pairs(all_pairs: list[CellPairs], series: dict[ScoredCell, Floats
     """
     means = []
     weights = []
-    for first, second in all_pairs:
-        first_mean = np.mean([series[cell] for cell in first], axis=0)
-        second_mean = np.mean([series[cell] for cell in second], axis=0)
+    for pairs in all_pairs:
+        first_mean = np.mean([series[cell] for cell in pairs.first], axis=0)
+        second_mean = np.mean([series[cell] for cell in pairs.second], axis=0)
         means.append((first_mean, second_mean))
-        n_pairs = len(first) * len(second)
-        n_items = len(first[0].ids)
+        n_pairs = len(pairs.first) * len(pairs.second)
+        n_items = len(pairs.first[0].ids)
         weights.append(n_pairs * n_items)
     return np.average(means, axis=0, weights=weights)
 
@@ -287,14 +289,17 @@ def _question_gaps(
 ) -> Floats:
     """Return, for each question, the sum over all pairs of A's right answers minus B's."""
     question_gaps: dict[tuple[str, str], float] = defaultdict(float)
-    for first, second in all_pairs:
+    for pairs in all_pairs:
+        any_cell = pairs.first[0]  # All cells in `pairs` have the same items.
         # Items that ask the same question are summed together. If the input does not include the
         # questions, each item counts as a question of its own.
-        questions = first[0].questions or first[0].matched_ids
-        question_of = dict(zip(first[0].matched_ids, questions, strict=True))
-        # Each cell of A is in `len(second)` pairs, so it is added that many times. Likewise, each
-        # cell of B is subtracted `len(first)` times.
-        weights = dict.fromkeys(first, len(second)) | dict.fromkeys(second, -len(first))
+        questions = any_cell.questions or any_cell.matched_ids
+        question_of = dict(zip(any_cell.matched_ids, questions, strict=True))
+        # A cell of A is added once for each cell of B that it is paired with. Likewise, a cell of B
+        # is subtracted once for each cell of A.
+        weights = {cell: len(pairs.second) for cell in pairs.first}
+        for cell in pairs.second:
+            weights[cell] = -len(pairs.first)
         for cell, weight in weights.items():
             values = np.nan_to_num(row_values[cell][metric]).tolist()  # Left-out answers add 0.
             for item, value in zip(cell.matched_ids, values, strict=True):

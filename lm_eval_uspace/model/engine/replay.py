@@ -75,8 +75,8 @@ def _read_batch(
     readout_positions = []
     for row, sequence in enumerate(batch):
         next_tokens[row, : len(sequence.ids) - 1] = torch.tensor(sequence.ids[1:])
-        # `Job.readout` is an index into the generated tokens. It is None if the answer is
-        # unfinished and has no marker yet. The first generated token then serves as a placeholder.
+        # `Job.readout` is an index into the generated tokens. It can be None only while a job is
+        # unfinished. The replay is meant for finished jobs, so `or 0` is just a fallback.
         readout_index = job_of[sequence].readout or 0
         readout_positions.append(sequence.prompt_length + readout_index)
 
@@ -119,7 +119,9 @@ def _chunk_signals(passes: ForcedPasses, chunk: ForcedChunk, next_tokens: Tensor
     wanted_pairs = chunk.output_mask.nonzero()  # [count, 2] The (row, column) of each True.
     if len(wanted_pairs) == 0:  # The chunk lies wholly within the prompts.
         return signals
-    positions_per_step = passes.chunk  # `passes.chunk` is the engine's chunk size, an integer.
+    # A step takes a fixed number of positions, however many rows the chunk has. That number is the
+    # engine's chunk size, which shrinks if a single row does not fit in memory.
+    positions_per_step = passes.chunk
     for pairs in wanted_pairs.split(positions_per_step):
         rows, columns = pairs.T
         # `head_inputs` are the hidden states that enter the model's output layer.

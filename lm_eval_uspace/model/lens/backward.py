@@ -116,10 +116,10 @@ def _tensors_to_upcast(module: nn.Module) -> list[Tensor]:
     can_upcast = bool(in_bfloat16) and all_on_cpu and all_plain
     if not can_upcast or has_bfloat16_kernels():
         return []
-    # The float32 copies take twice as much memory as the bfloat16 tensors. We allow as much as the
-    # bfloat16 tensors take for the activations, which makes three times their size in all.
-    needed_bytes = 3 * sum(tensor.nbytes for tensor in in_bfloat16)
-    if needed_bytes > free_bytes(torch.device("cpu")):
+    bfloat16_bytes = sum(tensor.nbytes for tensor in in_bfloat16)
+    float32_bytes = 2 * bfloat16_bytes
+    activation_bytes = bfloat16_bytes  # A rough allowance.
+    if float32_bytes + activation_bytes > free_bytes(torch.device("cpu")):
         logger.info(
             "The fit stays in bfloat16, which is slow here: a float32 copy does not fit in memory."
         )

@@ -155,14 +155,15 @@ class ServerProbe:
         unswitched = self._try_switch({}, thinking, marker)
         works_without_switch = unswitched is not None and unswitched.is_good_enough(thinking)
 
-        # Look for a switch even if `works_without_switch`, since the model may behave differently
-        # on harder questions.
+        # If `works_without_switch`, a switch is still a useful precaution, since the model may
+        # behave differently on harder questions. To save requests, the search for such a
+        # precaution ends at the first switch that the server refuses.
         results = {}
         for name, fields_by_thinking in THINKING_SWITCHES.items():
             result = self._try_switch(fields_by_thinking[thinking], thinking, marker)
             if result is None:  # The server refuses this switch.
                 if works_without_switch:
-                    break  # A switch is only a precaution here, and not worth more requests.
+                    break
                 continue
             results[name] = result
             if result.is_good_enough(thinking):
@@ -220,12 +221,14 @@ class ServerProbe:
     def _find_budget_field(self) -> None:
         """Use `max_completion_tokens` instead of `max_tokens` if a bare request is refused.
 
+        The first request uses the name in `traits`, so a repeated call keeps a name that works.
+
         Raises:
             RefusedError: If the server refuses both names.
         """
         if not self.try_easy(SHORT_BUDGET, {}):
             self.traits = replace(self.traits, budget_field="max_completion_tokens")
-            self.send(EASY_PROMPT, SHORT_BUDGET, {})
+            self.send(EASY_PROMPT, SHORT_BUDGET, {})  # Raises if this name is refused too.
 
     def _accepted_fields(self, wanted: Json, switch: Json) -> Json:
         """Add the wanted fields to a request one at a time, and return those that are accepted."""
@@ -253,7 +256,7 @@ class ServerProbe:
     def _repeats_at_zero(self, thinking: bool | None) -> bool:
         """Return whether two seeds give the same text at temperature 0, as greedy decoding must.
 
-        Two empty texts prove nothing, so they give False.
+        Two empty texts give False: a run relies on the temperature only if it was seen to work.
         """
         # `request_fields` gives the switch and the neutral values, as a run would send them. It
         # gives None only before `_find_fields` has run, so `or {}` is just for the type checker.
