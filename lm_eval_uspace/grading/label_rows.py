@@ -116,8 +116,8 @@ class NamedCell:
         """
         normalised_id = normalise_number(row_id)
         item_ids = self._ids_by_normalised_id.get(normalised_id, [])
-        may_be_rewritten = row_id == normalised_id  # A spreadsheet may write 7, but never 007.
-        if row_id in item_ids and not may_be_rewritten:
+        is_original_spelling = row_id != normalised_id  # A spreadsheet never turns 7 into 007.
+        if is_original_spelling and row_id in item_ids:
             item_ids = [row_id]
         traces = [self.cell.find(item_id) for item_id in item_ids]
         return [trace for trace in traces if trace]

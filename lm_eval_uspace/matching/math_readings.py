@@ -35,13 +35,15 @@ _DROPPED_DETAILS = (
 _QUALIFIER = re.compile(
     r"\b(?:odd|even|prime|composite|(?:non-?)?(?:positive|negative)|more|less|fewer|greater|larger"
     r"|smaller|higher|lower|least|most|above|below|over|under|not|no|except|multiple|divis[a-z]+"
-    r"|dozen|factorial|half|halves|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths"
+    r"|dozen|factorial"
+    # Fractions, as in "1 half" or "3 fourths".
+    r"|half|halves|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths"
     # "Squared" and "cubed" count only directly after an opening brace and a space, as in
     # 3 \text{ squared}. In 3 \text{ cm squared}, the word belongs to the unit.
     r"|(?<={ )(?:squared|cubed)"
     # "Or more", "or less", "under" and "over" in Chinese, Japanese and Korean.
     rf"|{cjk_numbers.BOUND}"
-    r")(?=s?\b)"  # A plural "s" stays outside the match, so "primes" gives "prime".
+    r")(?=s?\b)"  # An extra "s" may follow any of these words, so "primes" gives "prime".
 )
 # What a number counts: "prime numbers" in "3 prime numbers".
 _COUNTED_THINGS = re.compile(r"(?:(?:odd|even|prime|composite|positive|negative) )+[a-z]+s\b")

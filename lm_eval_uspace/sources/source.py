@@ -118,7 +118,6 @@ class ReusePolicy:
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
         """Return whether a stored trace, from a cell of this same run, answers the request."""
-        # For a conversation, this also compares the earlier messages.
         return trace.item.has_same_prompt_as(request.item)
 
     def can_reuse(self, run: Run, other: Run) -> bool:

@@ -34,10 +34,11 @@ def read_settings(manifest: Json) -> RunSettings:
     """Return a manifest's settings, as this release would have written them."""
     stored = dict(manifest["settings"])
     # `extras_sha256` is the hash of a model's custom code or adapters. A manifest of format 1 or 2
-    # may have it at the top level. Today it belongs under `settings`.
+    # may have it at the top level. Today a manifest has it directly under "settings", from where
+    # `from_json` reads it into `RunSettings.weights`.
     if manifest.get("extras_sha256"):
         stored["extras_sha256"] = manifest["extras_sha256"]
-    # `from_json` makes two more conversions. It ignores vLLM's option `language_model_only`, which
+    # `from_json` converts two old values. It ignores vLLM's option `language_model_only`, which
     # release 0.1 stored, and it hides the API keys that release 0.2 stored in `extra_body`.
     return RunSettings.from_json(stored)
 
@@ -242,9 +243,9 @@ def _recognise_wordings(surroundings: list[list[str]]) -> list[list[str]]:
     for kind, wording in WORDINGS.items():
         longest_fixed_part = max(_PLACEHOLDER.split(wording), key=len)
         opening = wording[:_WORDING_PREFIX_LENGTH]
-        # The "math" wording opens with a placeholder, so only its longest part can match. The
-        # "choice" wording needs the test of its opening: if the prompts name different subjects,
-        # their common text ends at the subject, which comes before the longest part.
+        # Both tests are needed. The "math" wording opens with a placeholder, so only its longest
+        # part can match. A "choice" prompt can have words such as "about law" between its opening
+        # and its longest part. If those words vary, the prompts' common text ends before that part.
         if longest_fixed_part in text or opening in text:
             recognised.append([kind, wording])
     return recognised

@@ -350,7 +350,8 @@ def _auroc_with_failures(
 ) -> dict[ResultKey, BootstrapSeries]:
     """Compute `AUROC_ALL`. It is undefined for a score that some failed answers lack.
 
-    No answer may await a judge or a label. Every answer is thus scored, failed or undecided.
+    The caller has checked that no answer awaits a judge or a label. The answers that are not
+    undecided are therefore the scored and the failed ones.
     """
     cell = resampler.cell
     # Answers with non-finite logits are exempt, since they never have a score other than length.

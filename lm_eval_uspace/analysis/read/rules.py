@@ -1,8 +1,11 @@
 """Decide which rule grades each task. Results under different rules cannot be compared.
 
 All of our tasks share one rule. A built-in task is graded by one of its lm-eval metrics, such as
-`exact_match`, or by the judge. Its runs and logs all get the same rule, if they have one in common.
-A *log* is a file of answers that lm-eval wrote with `--log_samples`.
+`exact_match`. Its runs and logs all get the same rule, if they have one in common. A *log* is a
+file of answers that lm-eval wrote with `--log_samples`.
+
+If a built-in task's rule is the judge, a metric still grades first. The judge then regrades a run's
+answers that the metric has not found correct. A log is always graded by a metric alone.
 """
 
 from collections import defaultdict
@@ -119,9 +122,9 @@ def choose_rules(
     for task, metric_lists in usable.items():
         shared = [name for name in metric_lists[0] if all(name in each for each in metric_lists)]
         requested = [rule for rule in (named, *gate_rules) if rule in shared]
-        # The judge can grade any task, but it is not a metric and so is never in `shared`. A gate's
-        # request for the judge is therefore added here. `--grading judge` need not be added,
-        # because `RuleChoice.grader` passes `asked` on to the `Grader`.
+        # `shared` has only metrics, so a gate's request for the judge is added separately.
+        # `--grading judge` is not added. It reaches the `Grader` through `asked`, and `task_rules`
+        # then names the metric that grades first.
         if JUDGE in gate_rules:
             requested.append(JUDGE)
         if requested:
@@ -130,8 +133,7 @@ def choose_rules(
             task_rules[task] = next(iter(preferred[task]))
         elif shared:
             task_rules[task] = shared[0]
-            # With `--grading judge`, the note would be false. The metric is then only a first step,
-            # and the judge regrades the answers that the metric marks as wrong.
+            # With `--grading judge`, the note would be false, since the judge has the last word.
             if notes is not None and named != JUDGE:
                 notes.append(
                     f"The runs of {task} recorded different metrics. To be comparable, all are "

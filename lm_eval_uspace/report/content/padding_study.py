@@ -114,7 +114,7 @@ def _sentences(scope: Scope, effects: PaddingEffects) -> Iterator[str]:
             yield f"There are too few answers to tell for {titles[_TOO_FEW]}."
     studied = {name for _, name in effects}
     user_defined = {name for cell in scope.cells for name in cell.info.formulas}
-    # A user-defined score is missing if it was added, or its code changed, after the study ran.
+    # `padding_study` omits a user-defined score that was added or changed after the study ran.
     left_out = [name for name in scope.scores if name in user_defined and name not in studied]
     if left_out:
         yield (

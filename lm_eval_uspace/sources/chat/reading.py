@@ -187,18 +187,17 @@ class CompletionReader:
             readout = count - 2  # The last token is normally the stop token, which is skipped.
         readout = max(0, min(readout, count - 1))  # The trace may have fewer than two tokens.
 
-        # `lacks` maps each missing signal to the reason. The key "distribution" covers the signals
-        # that need the probabilities of the whole vocabulary, such as the entropy.
-        lacks: dict[Need, str] = {
-            "distribution": _WHY_NEEDS_WEIGHTS,
-            "coordinates": _WHY_NEEDS_WEIGHTS,
-        }
-        lacks.update(completion.lacks.items())
-        if completion.is_void:
-            all_signals = get_args(Signal)
-            lacks = dict.fromkeys(all_signals, completion.problem or "it was refused")
-        elif markers and not tokens_spell_answer:
-            lacks["answer_start"] = "the server's tokens do not show where the answer starts"
+        # `lacks` maps each missing part of the trace to the reason. Its keys are names in `Signal`.
+        lacks: dict[Need, str]
+        if completion.is_void:  # Every part is missing.
+            lacks = dict.fromkeys(get_args(Signal), completion.problem or "it was refused")
+        else:
+            # "distribution" stands for `entropy` and `mean_logprob`, which need the probabilities
+            # of the whole vocabulary.
+            lacks = {"distribution": _WHY_NEEDS_WEIGHTS, "coordinates": _WHY_NEEDS_WEIGHTS}
+            lacks.update(completion.lacks.items())
+            if markers and not tokens_spell_answer:
+                lacks["answer_start"] = "the server's tokens do not show where the answer starts"
 
         token_ids = completion.token_ids or [UNKNOWN_TOKEN_ID] * count
         # If the server sent log-probabilities, count the tokens at the end that did not get one.

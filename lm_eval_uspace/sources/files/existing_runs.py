@@ -84,7 +84,9 @@ def _requests_match_run(run: Run, request: RequestSettings, groups: Sequence[Sav
         return True
     # All groups have the same settings, so it is enough to look at the first.
     if groups[0].system_message_use.is_per_question:
-        # The system message holds each question's passage, so it cannot be compared.
+        # The system messages differ between questions, so `batches.py` has put a stand-in under
+        # this key, such as a hash of the text around the passages. It is no contradiction if the
+        # stand-in differs from the real messages that the manifest lists.
         del values[SYSTEM_KEY]
     if manifest_values:  # It is empty if the run was imported without its requests.
         for key, value in values.items():
