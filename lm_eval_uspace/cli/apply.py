@@ -155,12 +155,13 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
                 "already. Apply the gate to your own table. If this file does hold the original "
                 f"values, add --confidence {name}."
             )
-    # `read_score_table` takes the columns that the user has asked for: here, the gate's scores and
-    # the columns that `--column` renamed (`mapped` holds their new names).
-    named_columns = file_table.mapped | {name.lower() for name in gate.names}
+    # Only the columns that the user has named may be read as scores: the gate's scores, and any
+    # column that was renamed with `--column`.
+    renamed_columns = file_table.mapped
+    named_columns = renamed_columns | {name.lower() for name in gate.names}
     table_number = 1  # This is the only input. Rows without ids get ids that start with "table1-".
-    # With `only_named`, no other column becomes a score, and the rows need no verdicts. `notes`
-    # collects remarks on ignored or suspect columns, which this command does not print.
+    # `only_named` also allows rows without verdicts. `notes` collects remarks on ignored or suspect
+    # columns, which this command does not print.
     cells = read_score_table(score_table, table_number, named_columns, notes=[], only_named=True)
     table = build_table(cells)
     # Restore each column's name as the user wrote it, without any byte order mark.
@@ -183,13 +184,11 @@ def _open_table(path: Path, renames: dict[str, str], gate: Gate, encoding: str |
     remembered rename is applied if the table has that column, unless `renames` overrides it.
     """
     remembered = gate.fields.get("columns", {})
-    # Renames are applied while the table is read, but only its columns show which remembered
-    # renames apply. So the table may be read twice.
-    remembered_length_name = remembered.get("length", "length")
-    # `read_table` uses the required columns to recognise the header line. Each tuple lists the
-    # accepted names of one required column.
-    required = [("length", remembered_length_name)]
-    table = read_table(path, ColumnSpec.from_mapping(required, renames), encoding)
+    # First read the table without the remembered renames, to learn which columns it has.
+    # `read_table` recognises the header line by a required column. We require the length, which
+    # every score table has, and accept either our name for it or the remembered one.
+    length_names = ("length", remembered.get("length", "length"))
+    table = read_table(path, ColumnSpec.from_mapping([length_names], renames), encoding)
     for our_name, their_name in renames.items():
         was_renamed = our_name in table.mapped
         if not was_renamed:
@@ -199,19 +198,18 @@ def _open_table(path: Path, renames: dict[str, str], gate: Gate, encoding: str |
         for our_name, their_name in remembered.items()
         if their_name in table.columns and our_name not in renames
     }
-    # The length and each of the gate's scores need a column. For `disagreement`, a column of
-    # predictions is enough, since the score can be computed from it.
+    # The length and each of the gate's scores need a column, under one of the names in its tuple.
+    # `disagreement` can be computed from a column of predictions, so that column is enough.
     needed: list[tuple[str, ...]] = [
         (name, PREDICTION) if name == DISAGREEMENT else (name.lower(),)
         for name in ("length", *gate.names)
     ]
     missing_columns = ColumnSpec.from_mapping(needed, renames).missing(table.columns)
-    if remembered_renames or missing_columns:
-        # Read again, to apply the gate's renames, or to raise an error that names a missing column.
-        return read_table(
-            path, ColumnSpec.from_mapping(needed, renames | remembered_renames), encoding
-        )
-    return table
+    if not remembered_renames and not missing_columns:
+        return table
+    # Columns are renamed only during reading, so read the table again with all the renames. If a
+    # needed column is still missing, `read_table` raises an error that names it.
+    return read_table(path, ColumnSpec.from_mapping(needed, renames | remembered_renames), encoding)
 
 
 def _as_typed(text: str) -> str:

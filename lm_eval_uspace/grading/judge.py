@@ -148,15 +148,15 @@ def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> Judge
     if careful_verdict.is_undecided or _is_builtin_task(gold):
         # The judge is shown a gold that the answer contains, or else the main gold.
         candidate_golds = phrases.golds_in(text, gold.answers) or gold.answers
-        # The default judge is normally stricter if the answer has a low share of the gold's words.
-        # Here that test is skipped, so that entailment alone decides. An undecided answer usually
-        # contains a gold, and the doubt is whether it asserts that gold. For a built-in task, we
-        # have chosen to leave the whole decision to the judge.
-        ignored_share = 1.0
+        # The default judge's *overlap test* checks what share of a gold's words the answer has. We
+        # skip it, so that entailment alone decides. An undecided answer usually contains a gold,
+        # and the doubt is whether it asserts that gold. For a built-in task, we have chosen to
+        # leave the whole decision to the judge.
+        share_by_gold = {candidate_golds[0]: 1.0}  # The share is a dummy, as the test is skipped.
         return JudgeQuery(
             question.asking_text,
             text,
-            golds={candidate_golds[0]: ignored_share},
+            golds=share_by_gold,
             skip_overlap_test=True,
             context=question.passage,
         )

@@ -48,12 +48,13 @@ _RESPELT_WORD = re.compile(
     r"|[ivxl]+"  # Roman numerals.
     r"|wwi+|world|war"  # "WWII" is also written "World War II".
     rf"|{NUMBER_WORD}"  # Numbers below a hundred.
-    # A month's name: its first three letters, and optionally the rest, as in jan-uary, oct-ober,
-    # mar-ch, apr-il, jun-e, jul-y, aug-ust and sep-t.
-    r"|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:\w*(?:ry|ber)|ch|il|e|y|ust|t)?"
+    # A month's name: its first three letters, and optionally the rest.
+    r"|(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+    r"(?:\w*(?:ry|ber)"  # The rest of a name that ends in "ry" or "ber", as January and October do.
+    r"|ch|il|e|y|ust|t)?"  # The rest of March, April, June, July, August and "Sept".
 )
-# The fewest letters in each part of a compound such as "sea horse". Shorter words can form another
-# word by chance: "to go" must not match Togo.
+# When a compound such as "sea horse" is matched with "seahorse", a part with fewer letters than
+# this counts as short. Short words can form another word by chance, as "to go" forms Togo.
 _LEAST_COMPOUND_PART = 3
 
 
@@ -104,6 +105,9 @@ class _Phrase:
         forms = [[*self.head, last] for last in last_forms]
         # A compound may be spaced differently: "sea horse" matches "seahorse", and the reverse.
         compounds = {compound for compound in map("".join, forms) if compound.isalpha()}
+        # The gold "to go" must not match the text "Togo". Only the gold's last word may be short,
+        # as in "tae kwon do", which matches "taekwondo".
+        gold_may_be_compound = _are_long(self.head)
         n_phrase_words = len(self.head) + 1
         longest_run = n_phrase_words + 1  # The text may split one word of the phrase in two.
 
@@ -115,9 +119,8 @@ class _Phrase:
             last_end = min(start + longest_run, len(text_words) - 1)
             for end in range(start + 1, last_end + 1):
                 run = text_words[start:end]
-                # Short words in `run` are refused so that the text "to go" does not match the gold
-                # "Togo". Short words in `head` are refused for the reverse case.
-                is_compound = "".join(run) in compounds and _are_long(run) and _are_long(self.head)
+                # `_are_long` keeps the text "to go" from matching the gold "Togo".
+                is_compound = gold_may_be_compound and "".join(run) in compounds and _are_long(run)
                 if run in forms or is_compound:
                     yield text_words[start - 1], text_words[end]
 
@@ -217,8 +220,8 @@ class SearchableText:
         if gold_has_values or text_has_values:
             occurrences |= self._with_plain_values._find_as_spelt(prepared.with_plain_values)
         if prepared.bare_number:
-            # The text may leave out the gold's counter, but must not have a different one. So the
-            # gold 9월 ("month 9") matches a bare 9, but not 9일 ("day 9").
+            # The text may leave out the gold's counter, but must not have a different one: the gold
+            # 9월 ("month 9") matches the text "9", but not 9일 ("day 9").
             for before, after in self._with_plain_values._find_as_spelt(prepared.bare_number):
                 if _shows_no_counter(after):
                     occurrences.add((before, after))
@@ -345,7 +348,7 @@ def _shows_no_counter(next_word: str) -> bool:
     """Return whether `next_word`, which follows a number, shows that the number has no counter.
 
     That is the case for "" (the text's end), for a Korean ending such as 입니다 ("is"), and for the
-    で that starts the Japanese です ("is").
+    で that starts the Japanese です ("is"). Any other word is treated as a possible counter.
     """
     # Some words are both a Korean ending and a counter, such as 일 ("day").
     is_counter = cjk_numbers.starts_with_counter(next_word)

@@ -55,9 +55,10 @@ class VllmSource(LocalSource):
     """
 
     engine = VllmSettings()
-    """The source's name, "vllm", and those of vLLM's arguments that change the answers.
+    """The stored setting `engine`: the name "vllm", and the vLLM arguments that change the answers.
 
-    `LocalSource.reopen` reads the name from the class. `__init__` sets a value with the arguments.
+    This class-level value has no arguments. `LocalSource.reopen` reads the name from it before an
+    instance exists. `__init__` gives each instance its own value, which includes the arguments.
     """
 
     def __init__(self, pretrained: str, **args: Any) -> None:
@@ -106,9 +107,9 @@ class VllmSource(LocalSource):
         """Return the setup for these tasks, with uncapped default budgets whenever they fit.
 
         The method `setup` does not know the prompts, so it caps a default budget at half of
-        `max_model_len`. But the budget is part of the fingerprint, so setting `max_model_len` would
-        then start a separate run, even where the cap is not needed. This method therefore drops the
-        cap if every prompt plus the uncapped budget fits in `max_model_len`.
+        `max_model_len`. This method drops the cap if every prompt plus the uncapped budget fits in
+        `max_model_len`. The budget is part of the fingerprint, so a needless cap would keep the
+        user from resuming a run that was begun without `max_model_len`.
         """
         capped = self.setup(gen_kwargs, system)
         if not self.has_max_model_len:

@@ -53,7 +53,8 @@ RequestValues = Mapping[str, list]
 
 # A field that changes neither the distribution of the answers nor their signals.
 _NoEffect = Annotated[Any, Setting(Affects.NOTHING)]
-# A setting that affects the tokens, and that is always named when two runs differ in it.
+# A setting that affects the tokens. If two runs differ in a `MAIN` setting, their tags always show
+# it. Other settings appear in a tag only if they are needed to tell the runs apart.
 _MAIN = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
 
 
@@ -152,8 +153,8 @@ class RequestSettings(SettingsModel):
     ] = None
     """All other fields that can change the answer, such as `response_format` and `tools`.
 
-    They may hold credentials, which are hidden when stored (`is_secret`). Messages name the single
-    key that differs, and not the whole dict (`diffs_by_key`).
+    They may hold credentials, which are hidden when stored (`is_secret`). An error message names
+    each key that differs, and not the whole dict (`diffs_by_key`).
     """
 
     @classmethod

@@ -31,7 +31,7 @@ negated. If a table has only `gold`, we grade the table's predictions against th
 _ITEMS_HEAD = ["model", "task", "seed", "id", "status", "correct", "length"]
 # Matches a text that is meant as one number, such as `-1,5`, `$3`, `1'000` or `2e-3 %`, but not a
 # list or a date. The whole part can be followed by decimals, an exponent and a symbol such as `%`.
-# U+2019 is a curly apostrophe.
+# The exponent's sign is `\W`, which also matches a Unicode minus. U+2019 is a curly apostrophe.
 _LIKE_A_NUMBER = re.compile(
     r"""
     [^\w\[{]*                   # a sign or a currency, but no bracket that opens a list
@@ -45,7 +45,7 @@ _LIKE_A_NUMBER = re.compile(
 # zeros are allowed, since `70.000` may mean seventy thousand.
 _WHOLE_AS_FLOAT = re.compile(r"^(-?\d+)[.,]00?$")
 # The DataFrame that `load_answers` makes from a run has these columns. They are never scores, even
-# if every answer is a number.
+# if the column `answer` holds only numbers.
 _IGNORED_FRAME_COLUMNS = ("answer", "trace")
 
 

@@ -128,12 +128,16 @@ def _terms(n_wrong: Ints, n_lower: Ints, n_lower_or_equal: Ints, precision: Floa
        two wrong answers, and halves the rest.
     2. To the AUPRC sum: its group's `precision`.
     3. To the AURC and PRR sum: the mean of H[rank - 1] over the ranks in its group. The lowest
-       score has rank 1. Harmonic numbers arise because a wrong answer adds 1/t to the error rate of
-       the t lowest-scoring answers, for t = rank, ..., n. That makes H[n] - H[rank - 1] in all.
-       Only H[rank - 1] is summed here, and `metrics_from_sums` does the subtraction.
+       score has rank 1.
+
+    The third term comes from the definition of AURC: the error rate of the t lowest-scoring
+    answers, averaged over t = 1, ..., n. A wrong answer is among those t answers once t >= rank,
+    and then adds 1/t to their error rate. Its total is 1/rank + ... + 1/n = H[n] - H[rank - 1].
+    Only H[rank - 1] is summed here, and `metrics_from_sums` does the subtraction.
     """
     largest_index = int(n_lower_or_equal[-1])
-    # The tables have 2**bits entries, so that samples of similar sizes share one cached copy.
+    # The tables have 2**bits entries, and `bit_length` gives the fewest bits for which that number
+    # exceeds `largest_index`.
     tables = harmonic_tables(bits=largest_index.bit_length())
     cumulative = tables.cumulative  # Entry t is H[0] + ... + H[t - 1].
     harmonic_sums = cumulative[n_lower_or_equal] - cumulative[n_lower]

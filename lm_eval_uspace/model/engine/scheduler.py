@@ -5,9 +5,10 @@ This is continuous batching: when a job finishes, a waiting one takes its row. I
 `evict_until_fit` to take jobs out. The scheduler touches no tensor. It tells the decoder which rows
 of the cache to keep.
 
-A job starts with a *prefill*: a forward pass that reads the job's tokens so far and fills its row
-of the key-value cache. `Job.cached_length` is the number of those tokens, and so the length of the
-row. A job that is sent back to wait loses its row but keeps its tokens, and is prefilled again.
+A job starts with a *prefill*: a forward pass that fills the job's row of the key-value cache. The
+row holds the prompt and all generated tokens except the latest, which is the input of the next
+decoding step. `Job.cached_length` is the length of the row. A job that is sent back to wait loses
+its row but keeps its tokens, and is prefilled again.
 
 The cache either pads all rows to the longest, or keeps them in *pages* of a few tokens each. Some
 layers, such as sliding-window layers, are always padded, so a row can need both padding and pages.
@@ -23,11 +24,12 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 logger = logging.getLogger(__name__)
 
-# A prefill reads about PREFILL_TOKENS tokens over all its rows, so that its activations stay small
-# compared with the cache. MIN_PREFILL_ROWS rows are allowed however long they are, because long
-# prompts are fed to the model in chunks.
+# The limit on a prefill's tokens over all its rows. It keeps the activations small compared with
+# the cache.
 PREFILL_TOKENS = 2048
-MIN_PREFILL_ROWS = 8
+# A prefill with at most this many rows is exempt from that limit. The model reads long rows a chunk
+# at a time, so the activations of a few rows stay small however long the rows are.
+PREFILL_ROWS_ALWAYS_ALLOWED = 8
 # In a padded prefill, every row must have at least this fraction of the longest row's length.
 MIN_LENGTH_RATIO = 0.75
 # Jobs should start in the order given, because an interrupted run is analysed only up to its first
@@ -220,7 +222,8 @@ class Scheduler:
         first = self.waiting.popleft()
         group = [first]
         # `_may_join` accepts no job longer than `first`, so each row has `first`'s length at most.
-        max_size = min(free_rows, max(MIN_PREFILL_ROWS, PREFILL_TOKENS // first.cached_length))
+        rows_within_token_limit = PREFILL_TOKENS // first.cached_length
+        max_size = min(free_rows, max(PREFILL_ROWS_ALWAYS_ALLOWED, rows_within_token_limit))
         started = self.job_count - len(self.waiting)
         # The look-ahead grows with the number of started jobs, from one batch to MAX_BATCHES_AHEAD
         # batches. The jobs that start out of order are then always a small part of the run so far.
@@ -236,8 +239,8 @@ class Scheduler:
 
         A shorter row is padded on the right, and so gets the logits of a padding token. A new job
         draws its first token from those logits, and therefore cannot be padded. A job that is
-        resuming (`job.tokens` is not empty) has its next token already, and ignores the logits.
-        So we allow different lengths only in a group in which every job is resuming.
+        resuming (`job.tokens` is not empty) ignores the logits, and continues from the latest token
+        that it generated. So we allow different lengths only if every job in the group is resuming.
         """
         first = group[0]
         # A task's prompts begin with a common prefix. A prefill reuses that prefix's cache for all

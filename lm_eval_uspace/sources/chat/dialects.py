@@ -157,9 +157,12 @@ def _divide_count(choices: list[RawCompletion]) -> list[RawCompletion]:
     total = choices[0].usage_tokens  # So far, every choice holds the whole response's `usage`.
     # The difference is negative if `usage` is missing or counts only one choice.
     surplus = max(0, total - sum(listed_counts))
-    # If no choice stopped, as when all reached the budget, no choice gets any of the surplus. The
-    # divisor is then 1, so that the whole surplus must pass the check below.
-    unlisted_each, remainder = divmod(surplus, max(1, sum(has_stopped)))
+    if any(has_stopped):
+        unlisted_each, remainder = divmod(surplus, sum(has_stopped))
+    else:
+        # No choice gets any of the surplus, but a large surplus could still be hidden thinking. So
+        # the whole of it is compared with the limit for one choice.
+        unlisted_each, remainder = surplus, 0
     if remainder or unlisted_each > _max_unlisted_tokens(choices[0]):
         return [replace(choice, is_usage_shared=True) for choice in choices]
 

@@ -143,11 +143,11 @@ def _with_table_reasons(completion: Completion) -> Completion:
     `completion.lacks` maps each missing signal to its reason.
     """
     lacks = dict(completion.lacks)
-    # `read_choices` discards the log-probabilities if they look like placeholders, such as all
-    # zeros. That reason must keep its exact text. If other answers show that such zeros are real,
-    # the import later restores them, and recognises the affected answers by this text.
-    list_was_kept = completion.logprob is not None
-    if list_was_kept:
+    # If `read_choices` has discarded the log-probabilities, as it does when all are 0, its reasons
+    # are not reworded. `Completion.has_bare_zeros` compares the reason with an exact text, to find
+    # the answers whose zeros may be real.
+    has_logprobs = completion.logprob is not None
+    if has_logprobs:
         # "top_logprob" gets its own reason below. Any other signal can be missing only because an
         # entry of the list is blank, or is the -9999 that servers write for an unknown value.
         lacks = dict.fromkeys(lacks, "the answer's `logprobs` have a blank or -9999 among them")
