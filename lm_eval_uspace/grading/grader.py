@@ -232,8 +232,8 @@ class Grader:
                 - A model's name: that model's verdicts and those that needed no model, unless
                   they are outdated.
                 - `_ANY_CURRENT_JUDGE`: any model's verdicts, unless they are outdated.
-                - `_ANY_JUDGE_EVEN_OUTDATED`: all verdicts. This is for callers that never run the
-                  judge's model, such as the report.
+                - `_ANY_JUDGE_EVEN_OUTDATED`: any model's verdicts, even outdated ones. This is for
+                  callers that never run the judge's model, such as the report.
         """
         if trace.failure_status:
             return Verdict.none(trace.failure_status)
@@ -252,14 +252,16 @@ class Grader:
         record = self.store.find(rule, cell, trace)
         if not record:
             return None
-        is_current = record.get("version") == _rule_version(rule)
-        if judge is _ANY_JUDGE_EVEN_OUTDATED:
-            is_usable = is_current or rule == JUDGE
-        elif judge == _ANY_CURRENT_JUDGE:
-            is_usable = is_current
-        else:
-            is_usable = is_current and record.get("by") in (judge, _NO_MODEL)
-        return _stored_verdict(record) if is_usable else None
+        is_outdated = record.get("version") != _rule_version(rule)
+        if is_outdated:
+            # A string rule needs no model, so any caller can apply its current version instead.
+            accepts_outdated = rule == JUDGE and judge is _ANY_JUDGE_EVEN_OUTDATED
+            if not accepts_outdated:
+                return None
+        accepts_any_model = judge in (_ANY_CURRENT_JUDGE, _ANY_JUDGE_EVEN_OUTDATED)
+        if accepts_any_model or record.get("by") in (judge, _NO_MODEL):
+            return _stored_verdict(record)
+        return None
 
     def grade(
         self, rule: str, cell: Cell, traces: Sequence[Trace], judge: str | None = None
@@ -287,7 +289,7 @@ class Grader:
     def save(self, rule: str, cell: Cell, trace: Trace, verdict: Verdict) -> None:
         """Store a rule's verdict, with the rule's version."""
         record = {name: getattr(verdict, name) for name in _STORED_FIELDS}
-        # Without this key, an ungraded verdict with no prediction would be loaded as "no_answer".
+        # Without "status", an ungraded verdict with no prediction would be loaded as "no_answer".
         if verdict.status == UNGRADED:
             record["status"] = UNGRADED
         record["version"] = _rule_version(rule)

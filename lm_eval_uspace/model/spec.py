@@ -71,8 +71,8 @@ class ModelSpec:
         builtin_task_args: Any of `BUILTIN_TASK_ARGS`, exactly as the user gave them. `loading.py`
             passes them on to lm-eval's `hf` model.
         requested_thinking: The user's `thinking` or `enable_thinking`, or None if neither was
-            given. We format the prompts of built-in tasks with this value. `options.thinking` may
-            come from the profile, and these tasks must run as under `hf`, which knows no profiles.
+            given. Unlike `options.thinking`, it never comes from the profile. Built-in tasks use
+            this value, so that their prompts are the same as in plain lm-eval.
     """
 
     def __init__(
@@ -106,13 +106,8 @@ class ModelSpec:
         self.load_args["revision"] = self.options.revision
         # `peft` names an adapter, and `delta` names weights that are added to the base model's.
         if args.get("peft") or args.get("delta"):
-            # As in lm-eval, a branch that the user gives for the base model also applies to these
-            # weights. We read `option_args`, because `self.options` may hold the profile's
-            # revision, which is meant for the base model only.
-            user_revision = str(option_args.get("revision") or "main")
-            # A commit of the base model does not exist in the repository of these weights.
-            is_commit = COMMIT_HASH.fullmatch(user_revision)
-            self.load_args.setdefault("adapter_revision", "main" if is_commit else user_revision)
+            revision = _default_adapter_revision(option_args.get("revision"))
+            self.load_args.setdefault("adapter_revision", revision)
         hub_args = {name: self.load_args[name] for name in HUB_ARGS if self.load_args.get(name)}
         self.checkpoint = Checkpoint(self.name, hub_args)
         self.tokenizer_loader = TokenizerLoader(self.checkpoint, self.load_args)
@@ -325,3 +320,17 @@ class ModelSpec:
         # This drops arguments that are None, and Python objects such as a loaded tokenizer.
         json_types = (str, int, float, list, dict)
         return {name: value for name, value in args.items() if isinstance(value, json_types)}
+
+
+def _default_adapter_revision(user_revision: object) -> str:
+    """Return the revision of the `peft` or `delta` weights, for use without `adapter_revision`.
+
+    As in lm-eval, a branch that the user gives for the base model also applies to these weights.
+
+    Args:
+        user_revision: The `revision` in `--model_args`, or None. Do not pass a profile's revision,
+            which is meant for the base model only.
+    """
+    revision = str(user_revision or "main")
+    # A commit of the base model does not exist in the repository of these weights.
+    return "main" if COMMIT_HASH.fullmatch(revision) else revision

@@ -147,24 +147,18 @@ def read_cell(
     )
 
     first, settings = parts[0], parts[0].run.settings
-    # `answer` is None if options were ranked, and an imported answer can come without its question.
-    has_questions = all(answer and answer.item.question for answer in answers)
-    # `question_form` says what the keys from `_question_keys` are. "identity" is a hash of the bare
-    # question, which our tasks store, and is the same in every run. "prompt" is a hash that can
-    # depend on the run's wording, so answers are then matched by item id.
-    has_bare_questions = has_questions and not first.items.is_builtin
-    question_form: QuestionForm = "identity" if has_bare_questions else "prompt"
     info = CellInfo(
         model=first.run.model,
         task=first.task,
         seed=str(first.seed),
         source=first.run.path,
+        # A score is costly if it needs further passes or samples, as a baseline does.
         costly_scores=frozenset(scores) - set(no_cost_score_names()),
         formulas=formulas,
         unit=settings.length_unit,
         rule=rule,
         uses_labels=uses_labels,
-        question_form=question_form,
+        question_form=_question_form(answers, is_builtin=first.items.is_builtin),
         is_greedy=_is_greedy(settings),
         ranks_options=settings.is_multiple_choice_run,
         item_set=first.items,  # Describes which questions the task served.
@@ -176,17 +170,13 @@ def read_cell(
         states=_stack(records, stored_answers.HIDDEN_STATE),
         shares_by_tenth=_stack(records, stored_answers.SHARES_BY_TENTH),
     )
-    # A failed answer, such as a truncated one, is still right if a built-in task's metric accepts
-    # it. Only such failed answers have a `TASK_VERDICT`, which is True or False.
-    wrong = [
-        not (verdict.correct or record.get(stored_answers.TASK_VERDICT))
-        for verdict, record in zip(verdicts, records, strict=True)
-    ]
     return RawCell.from_columns(
         info,
         ids=ids,
         status=[verdict.status for verdict in verdicts],
-        wrong=wrong,
+        wrong=[
+            _is_wrong(record, verdict) for record, verdict in zip(records, verdicts, strict=True)
+        ],
         scores=scores,
         optional=_optional_columns(info, parts, records, verdicts),
         missing_ids=missing_ids,
@@ -261,13 +251,19 @@ def _fill_in_missing_labels(records: list[Record], rule: str) -> None:
         verdicts.setdefault(LABELS, verdicts[rule])
 
 
+def _is_wrong(record: Record, verdict: Verdict) -> bool:
+    # A failed answer, such as a truncated one, is still right if a built-in task's metric accepts
+    # it. Only a built-in task's failed answers have a `TASK_VERDICT`, which is True or False.
+    return not (verdict.correct or record.get(stored_answers.TASK_VERDICT))
+
+
 def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
     """Return a column for each single-pass score that any answer has, in the registry's order.
 
     `length` always gets a column, even in a cell without answers. A user's formula is left out if
     all its values are NaN and it failed at least once.
     """
-    all_scores = _gather(records, stored_answers.SCORES)
+    scores_by_answer = _gather(records, stored_answers.SCORES)
     present = {"length"}
     absent: set[str] = set()
     for record in records:
@@ -277,7 +273,7 @@ def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
     score_columns = {}
     for name in no_cost_score_names():
         if name in present:
-            values = np.array([scores.get(name, np.nan) for scores in all_scores])
+            values = np.array([scores.get(name, np.nan) for scores in scores_by_answer])
             is_unusable = name in failed_formulas and np.isnan(values).all()
             if not is_unusable:
                 score_columns[name] = values
@@ -348,6 +344,17 @@ def _question_keys(parts: Sequence[Cell], records: list[Record]) -> list[str]:
         import_record = imported.get(record[columns.ID], {})
         keys.append(import_record.get("question", record[columns.QUESTION]))
     return keys
+
+
+def _question_form(answers: Sequence[StoredAnswer | None], *, is_builtin: bool) -> QuestionForm:
+    """Return the form of the keys that `_question_keys` gives.
+
+    The form is "identity" if the keys depend only on the questions themselves, and "prompt" if they
+    may also depend on the run's wording.
+    """
+    # `answer` is None if options were ranked, and an imported answer can come without its question.
+    has_questions = all(answer and answer.item.question for answer in answers)
+    return "identity" if has_questions and not is_builtin else "prompt"
 
 
 def _label_origins(

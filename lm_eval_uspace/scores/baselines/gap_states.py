@@ -47,11 +47,10 @@ def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Flo
     """
     blocks = runner.architecture.blocks
     width = runner.architecture.width
-    # `ForcedPasses` takes the sequences' prompts in order to cache their common beginning. Cached
-    # tokens give no outputs, so no wanted position may be cached. A prompt's last token is never
-    # cached, so we end each prompt at the first wanted position.
-    prompts = [sequence.ids[: sequence.first_wanted_position + 1] for sequence in sequences]
-    passes = ForcedPasses(runner, prompts)
+    # `ForcedPasses` computes the common beginning of `prefixes` only once, and gives no outputs for
+    # it. That beginning never includes a prefix's last token, which is the first one that we want.
+    prefixes = [sequence.ids[: sequence.first_wanted_position + 1] for sequence in sequences]
+    passes = ForcedPasses(runner, prefixes)
 
     def read_batch(batch: list[ForcedSequence]) -> Sequence[Tensor]:
         sums = torch.zeros(len(batch), len(blocks), width)
@@ -178,8 +177,8 @@ class GapStates:
             if not self.scoring.recorder.fits_context(len(prompt) + len(tokens)):
                 continue
             answer_start = 0
-            if trace.thinking:  # The answer begins after the marker, where the read-out is taken.
-                marker_index = trace.readout
+            if trace.thinking:  # The answer begins after the marker.
+                marker_index = trace.readout  # The read-out is taken at the marker's last token.
                 # If no token follows the marker, start at the marker, to avoid an empty mean.
                 answer_start = min(marker_index + 1, len(tokens) - 1)
             # The mean covers the positions that predict `tokens[answer_start:]`. The last token

@@ -76,14 +76,14 @@ class RequestBuilder:
         Stop strings are not sent, since a server would also stop at one within the thinking. They
         are applied later, when the completion is read.
         """
-        extra = self.common_fields | {"seed": request.sampling_seed % _SEED_LIMIT}
+        extra_fields = self.common_fields | {"seed": request.sampling_seed % _SEED_LIMIT}
         if self.requests_token_ids:
-            extra["return_token_ids"] = True
+            extra_fields["return_token_ids"] = True
         if _ends_with_answer_start(setup, request):
             # Ask the server to continue the last message instead of starting a new one.
-            extra |= CONTINUE_MESSAGE_FIELDS
+            extra_fields |= CONTINUE_MESSAGE_FIELDS
         budget = setup.generation.budgets[request.item.kind]
-        fields = self.traits.fields(setup.generation, budget, extra)
+        fields = self.traits.fields(setup.generation, budget, extra_fields)
         messages = conversation(setup, request)
         if not messages:
             messages = chat_messages(setup.system, [request.item.prompt])
@@ -140,8 +140,7 @@ class RequestBuilder:
     ) -> list[float | str | None]:
         """Ask true-or-false questions, and return the log-probability of `word` as the first token.
 
-        The requests use temperature 1, so that the log-probabilities are raw even on a server that
-        scales them by the temperature.
+        The requests use temperature 1, at which scaling by the temperature has no effect.
 
         Args:
             setup: The run's setup.
@@ -159,8 +158,8 @@ class RequestBuilder:
             - A string such as "true_not_in_top", if `word` is not among the likeliest tokens that
               the server lists.
         """
-        # At temperature 1, this check fails only if the server scales its log-probabilities and
-        # also gives different values for two identical requests.
+        # The check should pass at temperature 1. But it compares the log-probabilities of repeated
+        # requests, and so can fail on a server whose values are not reproducible.
         why_logprobs_not_raw = self.checks.why_logprobs_not_raw(Sampling(temperature=1.0))
         if why_logprobs_not_raw:
             raise UspaceError(f"This needs log-probabilities, but {why_logprobs_not_raw}.")

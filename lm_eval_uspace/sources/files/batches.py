@@ -84,8 +84,7 @@ def split_by_request(
     for index, group in enumerate(groups):
         for spooled in group.answers:
             group_for(index, spooled).answers.append(spooled)
-        # `failed` holds the requests that have no answer in the files, and not the failed answers.
-        for spooled in group.failed:
+        for spooled in group.failed:  # The requests that have no answer in the files.
             group_for(index, spooled).failed.append(spooled)
     return list(split_groups.values())
 
@@ -99,9 +98,9 @@ class _Request(NamedTuple):
     instruction: str | None
     """What remains of the system message once the text of the task's item is taken out.
 
-    The item's passage is replaced by a placeholder, as in "Use this: {context}". The value is ""
-    if the whole message is one of the item's earlier messages. It is None if there is no system
-    message, or if no text of an item was found in the message.
+    - "Use this: {context}", for example, if the message contains the item's passage.
+    - "" if the item is a conversation that already includes this system message.
+    - None if there is no system message, or if no text of an item was found in it.
     """
 
     @property
@@ -257,31 +256,32 @@ class _RequestSorter:
     def _find_frames(self, groups: Sequence[SavedAnswers]) -> None:
         """Find the frame of the system messages with passages, per file and over all files.
 
-        The frame is the beginning and the end that those messages have in common.
+        The frame is the beginning and the end that those messages have in common. A file whose
+        messages are all equal does not show where the passage lies, and gets no frame of its own.
         """
         # By file, the beginning and the end that all messages so far have in common.
         shared_text: dict[Path | None, PassageFrame] = {}
-        # It takes two different messages to show where the passage lies. A file that has only one
-        # gets no frame here, and later falls back on the frame of `_ALL_FILES`. That frame must
-        # therefore exist even if all files together have only one message with a passage.
-        files_with_frame: set[Path | None] = {_ALL_FILES}
+        files_with_varying_text: set[Path | None] = set()
         for request in _requests(groups):
             message = request.system_to_classify
             if message is None or digest(message) in self._instructions:
                 continue
-            whole_message = PassageFrame(before=message, after=message)
             for file in (request.file, _ALL_FILES):
                 if file not in shared_text:  # This is the file's first message.
-                    shared_text[file] = whole_message
+                    shared_text[file] = PassageFrame(before=message, after=message)
                     continue
-                shared_text[file] = shared_text[file].shared_with(message)
-                has_unshared_text = shared_text[file] != whole_message
-                if has_unshared_text:
-                    files_with_frame.add(file)
-        # `shared_text` is empty if all messages were instructions.
-        for file in files_with_frame & shared_text.keys():
-            # Passages may all begin alike by chance, so "Passage: The" is cut to "Passage: ".
+                shared = shared_text[file].shared_with(message)
+                shared_text[file] = shared
+                is_whole_message_shared = shared.before == message and shared.after == message
+                if not is_whole_message_shared:
+                    files_with_varying_text.add(file)
+
+        # Passages may all begin alike by chance, so "Passage: The" is cut to "Passage: ".
+        for file in files_with_varying_text:
             self._frames[file] = shared_text[file].in_whole_sentences()
+        # `run_settings` needs a fallback for the other files, even if no text varies at all.
+        if _ALL_FILES in shared_text:
+            self._frames[_ALL_FILES] = shared_text[_ALL_FILES].in_whole_sentences()
 
     def run_settings(self, request: _Request) -> tuple[RequestSettings, SystemMessageUse]:
         """Return the settings of a request's run, and how its system message is used.
