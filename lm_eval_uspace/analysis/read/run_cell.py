@@ -253,7 +253,7 @@ def _fill_in_missing_labels(records: list[Record], rule: str) -> None:
 
 def _is_wrong(record: Record, verdict: Verdict) -> bool:
     # A failed answer, such as a truncated one, is still right if a built-in task's metric accepts
-    # it. Only a built-in task's failed answers have a `TASK_VERDICT`, which is True or False.
+    # it. Only a built-in task's failed answers have a `TASK_VERDICT`.
     return not (verdict.correct or record.get(stored_answers.TASK_VERDICT))
 
 
