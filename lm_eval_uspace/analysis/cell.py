@@ -298,8 +298,8 @@ class ScoredCell:
 
         Args:
             score: The score's name.
-            controlled: If True, return the values for length-controlled metrics, in which the folds
-                agree at every length. If False, only the folds' means agree.
+            controlled: If True, return the values for length-controlled metrics, for which a fold's
+                offset may vary with the answer's length. If False, each fold has a constant offset.
         """
         column = columns.aligned_column(score, controlled=controlled)
         # The column exists but is empty if only other cells of the table have aligned values.
@@ -402,10 +402,10 @@ class ScoredCell:
         those make up at most 1% of the rows (`MAX_MISSING_SHARE`, which also limits the share of
         missing answers).
         """
-        # The status `UNGRADED` covers undecided answers and those that await a judge or a label.
-        awaits_verdict = (self.status == UNGRADED) & ~self.undecided
         has_few_undecided = self.undecided.sum() <= MAX_MISSING_SHARE * len(self.rows)
-        return bool(has_few_undecided and not awaits_verdict.any())
+        # Any other ungraded answer makes the metrics undefined, whether it is lacking or unsampled.
+        other_ungraded = (self.status == UNGRADED) & ~self.undecided
+        return bool(has_few_undecided and not other_ungraded.any())
 
     @property
     def can_be_matched(self) -> bool:

@@ -169,15 +169,14 @@ def _check_grading(grading: str | None, groups: Sequence[SavedAnswers]) -> None:
 def _new_settings(source: ImportSource, setup: Setup, system: str | None) -> RunSettings:
     """Return the settings of a new run of a source's answers. `system` is --system_instruction."""
     settings = source.settings(setup)
-    request_settings = source.saved.request  # None if the files hold only the answers.
-    if request_settings is not None:
-        # The saved requests show which instruction was really sent, so `system` is not added.
-        return settings.with_changes(request=request_settings)
+    if source.saved.request is not None:
+        # The files include the requests, which show the instruction that was really sent.
+        return settings.with_changes(request=source.saved.request)
 
     is_replayed = settings.weights is not None
     if system and not is_replayed:  # A replayed run's `settings` already include the instruction.
-        request_settings = RequestSettings(system=system)
-    return settings.with_changes(request=request_settings)
+        return settings.with_changes(request=RequestSettings(system=system))
+    return settings.with_changes(request=None)
 
 
 def _run_settings(
@@ -193,11 +192,10 @@ def _run_settings(
         # These sources have the same fingerprint, so they share their settings and their run.
         new_settings = settings[sources[0]]
         groups = [source.saved for source in sources]
-        # The same answers can be imported once with their requests and once without, which gives
-        # two fingerprints. `continued_run` finds the earlier run despite that difference.
-        # `find_run` covers the usual case, a run with equal settings.
+        # Answers that are imported once with their requests and once without get two fingerprints.
+        # `continued_run` finds the run of the earlier import, so that both imports share it.
         existing_run = continued_run(run_dir, new_settings, groups)
-        if not existing_run:
+        if not existing_run:  # Look for a run with equal settings.
             existing_run = find_run(run_dir, new_settings)
         if not existing_run:  # The answers go into a new run.
             continue

@@ -157,7 +157,8 @@ def _stated_letters(text: str, item_letters: str) -> list[str]:
     stated: list[str] = []
     for cue in STATEMENT_CUE.finditer(text):
         rest = _rest_of_sentence(text, cue.end())
-        if stated and "would" in cue[0]:
+        cue_says_would = "would" in cue.group()
+        if stated and cue_says_would:
             # "If it were hot, the answer would be (C)" does not replace an earlier statement.
             opening = _start_of_sentence(text, cue.start())
             if _SUPPOSING.search(opening + rest):
@@ -190,8 +191,7 @@ def _suggested_letters(text: str, item_letters: str) -> set[str]:
     Four searches are tried in order, and the first one that finds any letter decides.
     """
     # 1. A last sentence that draws a conclusion: "That leaves only (B)."
-    # The last character is not searched, since no sentence can start after it.
-    searched = text[:-1]
+    searched = text[:-1]  # No sentence can start after the last character.
     last_separator = max(searched.rfind(". "), searched.rfind("\n"))  # -1 if there is none.
     last_sentence_start = last_separator + 1
     if _CONCLUDING.search(text, last_sentence_start):
@@ -272,8 +272,7 @@ def _mentioned_letters(text: str, item_letters: str) -> set[str]:
 
 def _is_option(text: str, mention: CuedLetter) -> bool:
     """Return whether a mentioned letter is called an option, or is set off as in "(B)" or "B."."""
-    # This is the cue together with its letter, such as "option B" or "leaves (B)". The start of a
-    # line is a cue too, so it may be only the letter.
+    # The cue and its letter, such as "option B", "leaves (B)", or just "B" at the start of a line.
     mention_text = text[mention.cue_start : mention.end]
     if re.search(OPTION_WORD, mention_text, re.IGNORECASE):
         return True

@@ -20,7 +20,7 @@ Each field is annotated with a `Setting` (see `schema.py`), whose arguments are,
   - `IF_LENS_MATTERS`: only if the gate's score needs the basis, or the run was steered.
 - `is_limit`: the field only decides where an answer or its thinking ends.
 - `diffs_by_key`: the field is a dict, and messages name the key that differs.
-- `stores_default`: the field is stored even if it has its default value. Other fields are not.
+- `stores_default`: the field is always stored. Normally, a field at its default value is left out.
 
 A field that holds a part is annotated with `NestedSettings`. With `is_inline`, the part's fields
 are stored at the top level, and not under the field's name.
@@ -115,8 +115,8 @@ class GenerationSettings(SettingsModel):
     """
     servers_own: Annotated[
         list[str] | None,
-        # The list is detected and not chosen by the user, so a gate lets it differ between servers.
-        # Local weights apply every option, so they do not match a server that has such a list.
+        # A gate compares this list between a server and local weights, which apply every option.
+        # It lets the list differ between two servers, since the user does not choose the list.
         Setting(Affects.TOKENS, "server's own sampling", gate=GateCheck.ACROSS_SOURCES),
     ] = None
     """The sampling options for which a server uses its own value instead of ours, as in ["top_k"].
@@ -263,7 +263,10 @@ class ReadingSettings(SettingsModel):
     """How imported text is split into thinking and answer, in a run without local weights."""
 
     thinking: Annotated[list[Any], Setting(Affects.TOKENS)]
-    """The pair [whether the model thinks, the marker's text]. Each is None if it was not given."""
+    """The pair [whether the model thinks, the marker's text], as the user stated them on import.
+
+    An entry is None if the user did not state it.
+    """
     stop_strings: Annotated[dict[str, list[str]], Setting(Affects.TOKENS, "until")]
     """The texts at which an answer is cut, by kind of question."""
 

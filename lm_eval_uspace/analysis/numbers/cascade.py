@@ -12,8 +12,8 @@ different amounts at the same share, so scores are instead ranked at equal numbe
 A score's *mean accuracy* is averaged over every number of tokens that B may spend, from none to
 enough for all questions.
 
-A `Resampler` draws bootstrap resamples of one cell from a *pool* of items. Cells that have items in
-common share one pool. Each pool has its own bootstrap seed, so `pool_seed` also identifies a pool.
+A `Resampler` draws bootstrap resamples of one cell from a *pool* of items. A task usually has one
+pool. If its cells fall into groups that have no item in common, each group has its own pool.
 """
 
 from collections.abc import Sequence
@@ -74,7 +74,7 @@ class Cascade:
 
     task: str
     n: int = 0
-    """The number of questions that both models have."""
+    """The number of items that both models have answered."""
     curves: dict[str, Curve] = field(default_factory=dict)
     """By score, with the nulls last. Empty if the cascade cannot be measured."""
     best: str | None = None
@@ -114,7 +114,7 @@ def _measure_task(plan: CascadePlan, task: str, resamples: int) -> Cascade:
     costs = np.mean([relative_costs(sample, *plan.prices) for sample in samples], axis=0)
     # Ranking the scores needs no resamples. Column 0 holds the value on the original data.
     mean_accuracies = _mean_accuracies(samples, resamples=0)[:, 0]
-    n = _count_questions(samples)
+    n = _count_items(samples)
     curves = {}
     for number, name in enumerate(scores):
         # If all resamples have the same accuracy, as when every answer is right, the interval has
@@ -163,7 +163,7 @@ def _samples(
     """Pair each cell of model A with B's answers. Skip a cell if B has none of its questions."""
     samples = []
     for resampler in first:
-        pool_id = resampler.pool_seed
+        pool_id = resampler.pool_seed  # The seed of a pool's bootstrap draws is unique to the pool.
         second_in_pool = [other for other in second if other.pool_seed == pool_id]
         # If only a sample of the answers is labelled, restrict all these cells to the same items.
         pool_cells = [resampler.cell, *(other.cell for other in second_in_pool)]
@@ -230,7 +230,7 @@ def _lengths(cell: ScoredCell) -> Floats:
     return np.where(is_known, cell.length, np.where(cell.truncated, known.max(), known.mean()))
 
 
-def _count_questions(samples: Sequence[CascadeSample], *, only_differing: bool = False) -> int:
+def _count_items(samples: Sequence[CascadeSample], *, only_differing: bool = False) -> int:
     """Count the samples' distinct items, or only those on which the models' correctness differs."""
     items: set[tuple[int, int]] = set()
     for sample in samples:
@@ -245,11 +245,11 @@ def _count_questions(samples: Sequence[CascadeSample], *, only_differing: bool =
 def _why_no_verdict(samples: Sequence[CascadeSample], candidates: Sequence[str]) -> str | None:
     if not candidates:
         return "apart from length, the first model has no score that needs no extra model calls"
-    # The mean accuracy needs B's lengths. If they are unknown, the sum is NaN and fails this test.
+    # The mean accuracy needs B's lengths. Unknown lengths sum to NaN, and `NaN > 0` is False.
     second_has_lengths = all(sample.second_length.sum() > 0 for sample in samples)
     if not second_has_lengths:
         return "the second model's answers have no length"
-    count = _count_questions(samples, only_differing=True)
+    count = _count_items(samples, only_differing=True)
     if count < FEWEST_FOR_VERDICT:
         needed = FEWEST_FOR_VERDICT
         return f"a verdict needs {needed} questions on which the models differ, and has {count}"
@@ -291,7 +291,7 @@ def _compare_in_every_way(
     resamples = enough_resamples(2 * resamples, comparisons)
 
     def compare(samples: list[CascadeSample]) -> dict[str, Comparison]:
-        n = _count_questions(samples)
+        n = _count_items(samples)
         best_series, *series_per_null = _mean_accuracies(samples, resamples)
         results = {}
         for null, null_series in zip(NULL_SCORES, series_per_null, strict=True):

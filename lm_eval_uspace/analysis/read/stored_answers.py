@@ -93,9 +93,8 @@ def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Rec
         record[HIDDEN_STATE] = trace.state
     if grader.metric:  # Only a built-in task has a metric.
         prediction, normalised = cell.task_prediction(item.id, trace.answer, grader.metric)
-        record[NORMALISED_PREDICTION] = (
-            normalised  # As the metric compares it: "1000" for "$1,000".
-        )
+        # The prediction in the form that the metric compares, such as "1000" for "$1,000".
+        record[NORMALISED_PREDICTION] = normalised
         record[columns.PREDICTION] = fit_spreadsheet_cell(prediction)
         # The task also grades failed answers, such as truncated ones. We record that verdict unless
         # the logits were NaN or infinite, which makes the text meaningless.
@@ -161,10 +160,10 @@ def why_ungraded(rule: str, verdict: Verdict, answer: StoredAnswer | None) -> st
         return counting.NO_LABEL if rule == FIRST_METRIC_RULE else counting.NO_TASK_VERDICT
     if not (answer and answer.item.golds):  # Without a gold, only a label can grade the answer.
         return counting.NO_LABEL
-    # An undecided verdict is final. For example, the default judge reads only English, so it would
-    # skip an answer in a non-Latin script however often it is run.
-    awaits_judge = rule == JUDGE and not verdict.is_undecided
-    return counting.NO_JUDGE_VERDICT if awaits_judge else counting.UNDECIDED
+    if verdict.is_undecided:  # The rule has read the answer, so running it again would not help.
+        return counting.UNDECIDED
+    # Only the judge can have answers left to read, since a string rule is applied at once.
+    return counting.NO_JUDGE_VERDICT if rule == JUDGE else counting.UNDECIDED
 
 
 def _verdicts(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> dict[str, Verdict]:

@@ -238,7 +238,8 @@ class LinearisedSample:
         for metric in set(self._metrics).intersection(IN_BINS_METRICS):
             raw_metric = metric.removesuffix("_in_bins")
             results[metric] = results[raw_metric].copy()
-            # A bin is unusable if it is too small, or if the metric is undefined in it.
+            # A usable bin is large enough, and has the answers that the metric needs. For example,
+            # AUROC needs both right and wrong answers, but AUPRC needs only wrong ones.
             is_unusable = ~usable_bins(bins.sizes, bins.errors, raw_metric)
             for is_kept, resamples in _kept_items(boundaries, is_unusable):
                 recomputed = self._raw_metrics(is_kept, counts[:, resamples])
@@ -327,12 +328,13 @@ def _kept_items(boundaries: Ints, is_unusable: Bools) -> Iterator[tuple[Bools, B
 
 
 def _distinct_columns(table: Ints) -> Iterator[tuple[list[int], Bools | slice]]:
-    """Yield each distinct column of `table` [rows, R], and a mask [R] of where it occurs."""
+    """Yield each distinct column of `table` [rows, R], and an index that selects its copies."""
     is_pending = np.ones(table.shape[1], bool)
     while is_pending.any():
         first_pending = is_pending.argmax()
         column = table[:, first_pending]
         is_same = (table == column[:, None]).all(axis=0)
-        # Usually all columns are equal. A slice then replaces the mask, as it avoids a copy.
-        yield column.tolist(), slice(None) if is_same.all() else is_same
+        # Usually all columns are equal. A slice then selects them without copying any data.
+        occurrences: Bools | slice = slice(None) if is_same.all() else is_same
+        yield column.tolist(), occurrences
         is_pending &= ~is_same

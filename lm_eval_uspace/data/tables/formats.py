@@ -21,8 +21,14 @@ HEADER_WITHIN_LINES = 100
 _DELIMITERS = ",;\t|"
 # The non-numeric values that the R language writes to a CSV file: quoted text, and R's constants.
 _R_VALUE = re.compile(r'"[^"]*"|NA|TRUE|FALSE|NaN|Inf')
-# Any word character (`[^\W]`), except those found in a number such as 1e-5: digits, e and E.
-_NON_NUMERIC_WORD_CHARACTER = re.compile(r"[^\W\deE]")
+# A character that shows a value to be a word, and not a number.
+_NON_NUMERIC_WORD_CHARACTER = re.compile(
+    r"[^"  # Any character except:
+    r"\W"  # punctuation and white space,
+    r"\d"  # digits,
+    r"eE"  # and the exponent's letter, as in 1e-5.
+    r"]"
+)
 # Removed from each xlsx value: Excel's escape for a carriage return, and the time of day that
 # Python adds to a plain date.
 _XLSX_NOISE = re.compile("_x000D_| 00:00:00$")
@@ -120,7 +126,7 @@ def _csv_lines(text: str, rest: Iterator[str]) -> Iterator[str]:
     """Yield the lines of a CSV file that begins with `text` and goes on in the chunks `rest`."""
     second_chunk = next(rest, "")
     is_whole_file = not second_chunk
-    # Only the whole text shows whether R wrote a file. In a file of several chunks, NA stays "NA".
+    # Detecting a file from R takes the whole text, so a file of several chunks keeps its NA values.
     if is_whole_file:
         text = _without_r_missing_values(text)
     unfinished_line = ""

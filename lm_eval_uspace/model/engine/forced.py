@@ -19,6 +19,7 @@ logits would not fit in memory.
 """
 
 import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -109,10 +110,8 @@ class ForcedPasses:
         Callers also compute logits for at most this many positions at a time. If `run` has to halve
         the size to read a sequence, the later batches keep the smaller size.
         """
-        # Each row takes at least one of a pass's tokens, so no batch has more rows than this.
-        no_row_limit = PASS_TOKENS_ACCELERATOR
-        self.max_rows = runner.rows.max_rows or no_row_limit
-        """The most rows in a batch. `runner.rows.max_rows` is the user's limit, if there is one."""
+        self.max_rows = runner.rows.max_rows or sys.maxsize
+        """The most rows in a batch. It starts as the user's limit, if there is one."""
         self._rows_at_length = (
             rows_that_fit(runner.row_bytes) if runner.batches_forced_passes else None
         )
@@ -208,8 +207,8 @@ class ForcedPasses:
         rows_in_one_pass = pass_tokens // chunk_width
         rows = min(max_rows, rows_in_memory, rows_in_one_pass)
         # The shared prefix is computed only once, so lengths are compared without it.
-        shortest = prefix_length + SHORTEST_SHARE * (longest - prefix_length)
-        return [sequence for sequence in waiting[:rows] if len(sequence.ids) >= shortest]
+        min_length = prefix_length + SHORTEST_SHARE * (longest - prefix_length)
+        return [sequence for sequence in waiting[:rows] if len(sequence.ids) >= min_length]
 
     @torch.inference_mode()
     def _try_to_read(

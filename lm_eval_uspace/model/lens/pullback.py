@@ -166,7 +166,8 @@ class Pullbacks:
     ) -> Tensor:
         """Pull different rows back to each block. The blocks share only the forward passes.
 
-        This always batches passages, because a fit passes just four rows for each block.
+        The work is batched by passages. A fit has only four rows for each block, one for each
+        category of doubt, and so few rows would not fill a batch.
 
         Returns:
             [blocks, passages, rows, d] in float64.
@@ -256,11 +257,11 @@ class Pullbacks:
         results = []
         for backward_pass in passes:
             artifact = self._artifact(batch, backward_pass)
-            # `slice(None)` reads the whole array. A missing or damaged file gives None.
-            saved = artifact.read_array(slice(None)) if artifact else None
+            whole_array = slice(None)
+            saved = artifact.read_array(whole_array) if artifact else None
             if saved is not None:
                 result = torch.tensor(saved)
-            else:
+            else:  # The pass was not saved, or its file is damaged.
                 if pull is None:
                     pull = pullback(self.architecture, sorted(all_blocks), batch)
                 result = pull(backward_pass.rows, backward_pass.blocks)

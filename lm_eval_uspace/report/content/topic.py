@@ -102,12 +102,11 @@ def per_task_topic(
         overall_answer = None
         if summary and len(result_by_scope) > 1:
             overall_answer = list(summary(result_by_scope))
-        # An answer names its scope if the report has several, even if only one has a result.
         all_scopes = analysis.layout.tasks  # One scope for each model and task.
+        # An answer names its scope if the report has several scopes, even if only one has a result.
         built = section_from_parts(question, text, parts, overall_answer, named=len(all_scopes) > 1)
-        if len(parts) > MOST_PARAGRAPHS and not overall_answer:
-            # `section_from_parts` leaves this many answers in their subsections. The section would
-            # then have no opening paragraph, so it gets one that refers to the subsections.
+        has_too_many_answers_for_top = len(parts) > MOST_PARAGRAPHS  # Each part has one answer.
+        if has_too_many_answers_for_top and not overall_answer:
             scope_count = count_with_noun(result_by_scope)  # Such as "6 models".
             built = replace(built, answer=[f"Each of the {scope_count} has its own answer below."])
         return replace(built, in_terminal=len(result_by_scope) <= most_in_terminal)
@@ -143,7 +142,8 @@ def section_from_parts(
     """
     parts = [replace(part, folded=len(parts) > 1) for part in parts]
     answers = {part.title: part.answer for part in parts if part.answer}
-    if summary or len(answers) > MOST_PARAGRAPHS:
+    answers_stay_in_parts = bool(summary) or len(answers) > MOST_PARAGRAPHS
+    if answers_stay_in_parts:
         return Section(title, text, parts=parts, answer=summary or [])
     parts = [replace(part, answer=[]) for part in parts]
     return Section(title, text, parts=parts, answer=paragraphs_by_scope(answers, named=named))

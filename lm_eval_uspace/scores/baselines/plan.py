@@ -85,10 +85,13 @@ class ScoringStep:
         A trace without a result is logged as "failed", and the next command tries it again. A
         result that `_store` finds empty or faulty is logged as "undefined", but is still stored.
         """
+        # Two types of method depend on data outside the trace: a supervised method on its training
+        # data, and a user's formula on any file that it reads. That data may have changed, and a
+        # report must not mix values from the old and the new data.
+        is_users_formula = not self.method.reuses_stored_values
+        depends_on_outside_data = self.method.is_supervised or is_users_formula
         for cell, stored in self.stored.items():
-            # A report must not mix values from old and new data. A supervised method depends on its
-            # training data. A user's formula may read a data file, so it never reuses values.
-            if self.method.is_supervised or not self.method.reuses_stored_values:
+            if depends_on_outside_data:
                 self._clear_stale_values(cell)
             stored.make_current()  # Make reports use the values computed with the current settings.
         self._withdraw_outdated_cells()
@@ -186,9 +189,8 @@ class ScoringPlan:
         self.scoring = scoring
         self.samples = SampleSet(scoring)
 
-        # A method sets `runs_first` if it is quick, or if it may reject the model once that is
-        # loaded. The user then sees such an error before the slow methods have run. This order
-        # applies within the unsampled steps, and within the sampled steps.
+        # A method sets `runs_first` if it is quick, or if it may reject the loaded model, so that
+        # the user sees the error early. Both lists of steps below start with these methods.
         first_methods = [method for method in methods if method.runs_first]
         later_methods = [method for method in methods if not method.runs_first]
         steps = [ScoringStep(method) for method in first_methods + later_methods]

@@ -11,7 +11,6 @@ A server's *traits* are the request fields that it takes or ignores, as `ServerP
 
 import math
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cache, cached_property
 
 from lm_eval_uspace.sources.chat.completion import Completion
@@ -55,7 +54,7 @@ _CLOSED_TURN_TOKENS = 3
 
 
 class ServerChecks:
-    """Checks on one server whose traits are known. Each check's result is cached in memory.
+    """Checks on one server. Each check's result is cached in memory.
 
     Args:
         probe: Sends the requests. It also holds the traits, and the fields common to all requests.
@@ -65,8 +64,7 @@ class ServerChecks:
     def __init__(self, probe: ServerProbe, thinking: bool | None) -> None:
         self._probe = probe
         self._traits = probe.traits
-        # Use the same fields as the run's requests, but a fixed seed. `request_fields` gives None
-        # for a server that was not probed.
+        # Use the same fields as the run's requests, but a fixed seed.
         server_fields = self._traits.request_fields(thinking) or {}
         self._fields = merged_fields(server_fields, probe.common_fields, {"seed": 1})
         # Callers use these cached wrappers, so that a check is not repeated for the same argument.
@@ -129,11 +127,10 @@ class ServerChecks:
             "top_logprobs": self._fields.get("top_logprobs") or 2,
         }
         fields = merged_fields(self._fields, sampling_fields)
-        # Try a tiny budget first. `send_until_text` retries if hidden thinking uses it up. A
-        # server that refuses such a small budget is asked again with a larger one.
-        with suppress(RefusedError):
+        try:
             return self._probe.send_until_text(OPEN_PROMPT, ONE_WORD_BUDGET, fields)
-        return self._probe.send(OPEN_PROMPT, SHORT_BUDGET, fields)
+        except RefusedError:  # Some servers refuse such a small budget.
+            return self._probe.send(OPEN_PROMPT, SHORT_BUDGET, fields)
 
     def _context_window(self, budget: int) -> int | None:
         """Return Ollama's context length if a run with this budget could exceed it, or else None.

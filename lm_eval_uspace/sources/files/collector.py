@@ -168,7 +168,8 @@ class AnswerCollector:
         _check_match(item, prompt, task, line.where, has_answer=has_answer)
         # An item's `background` is its passage and its earlier messages.
         if line.messages and item.background and not item.is_contained_in(line.messages):
-            # `NO_PASSAGE_SETTING` completes the advice: put "columns": {...} in --metadata.
+            # The advice reads: put "columns": {"context": null} in --metadata. That setting leaves
+            # the passages out of the task's prompts.
             raise UspaceError(
                 f"{line.where} was sent without the passage or the earlier messages of item "
                 f"{item.id} of {task.name}, so it answers another question. If no request had the "
@@ -188,10 +189,10 @@ def _item_without_task(line: SavedLine) -> Item:
     first_choice = line.choices[0]
     # A failed request has no text, so its position in the file is hashed instead.
     answer_text = first_choice.content if first_choice else line.where
-    # `history` holds the messages before the prompt. A system message alone does not make the
-    # prompt a different question, so it is hashed only along with earlier turns.
-    history = item.history if item.has_earlier_turns else ()
-    hashed = [*history, item.prompt, answer_text]
+    if item.has_earlier_turns:  # A conversation is identified by all of its messages.
+        hashed = [*item.history, item.prompt, answer_text]
+    else:  # A single question is identified by its prompt.
+        hashed = [item.prompt, answer_text]
     return replace(item, id=digest(hashed)[:_MADE_UP_ID_DIGITS])
 
 
