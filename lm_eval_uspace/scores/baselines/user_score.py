@@ -141,7 +141,7 @@ def _needs_replay(formula: UserFormula, run: RunFolder) -> bool:
     return bool(formula.rich_needs and run.settings.weights)
 
 
-def user_formulas_for_cell(cells: Iterable[Cell]) -> dict[str, UserFormula]:
+def user_formulas_for_cells(cells: Iterable[Cell]) -> dict[str, UserFormula]:
     """Return the registered formulas, and those that `uspace score` has added to these cells.
 
     An added formula is loaded again from its Python file. If the file is gone or the code has
@@ -181,7 +181,7 @@ def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collect
     added_names = {stored.method for stored in stored_scores(cell)}
     definitions = []
     stored_by_name = {}
-    for name, formula in user_formulas_for_cell([cell]).items():
+    for name, formula in user_formulas_for_cells([cell]).items():
         needs_replay = _needs_replay(formula, cell.run)
         if needs_replay or name in added_names:
             # The report shows this cost: the extra forward passes and generations for each item,

@@ -20,7 +20,7 @@ from lm_eval_uspace.model.engine.replay import replay
 from lm_eval_uspace.scores.baselines.context import ScoringContext
 from lm_eval_uspace.scores.baselines.method import MethodResult, ScoringMethod, TraceResults
 from lm_eval_uspace.scores.baselines.trace_refs import TraceRef, split_by_cell
-from lm_eval_uspace.scores.baselines.user_score import user_formulas_for_cell
+from lm_eval_uspace.scores.baselines.user_score import user_formulas_for_cells
 from lm_eval_uspace.scores.registry import Score, all_scores
 from lm_eval_uspace.scores.replayed import rich_needs, score_with_replay
 from lm_eval_uspace.sources.source import AnswerRequest
@@ -47,7 +47,7 @@ class PaddingStudy(ScoringMethod):
         self.setup = scoring.setup
         self.multiples = sorted(set(self.options.multiples))
         cells_to_score = scoring.refs_by_cell.keys()
-        self.user_formulas = user_formulas_for_cell(cells_to_score)
+        self.user_formulas = user_formulas_for_cells(cells_to_score)
         """The users' registered formulas, and those that `uspace score` added to these cells."""
         definitions = all_scores()  # A copy, so the loop below leaves the registry unchanged.
         for name, formula in self.user_formulas.items():
