@@ -84,22 +84,23 @@ def answer_values(origin: AnswerOrigin, item: Item | None) -> dict[str, list]:
     item_system = _system_text(item.history) if item else None
     if item and item_system is not None:
         run_system = _run_instruction(values.get(SYSTEM, [None]), item_system)
-        # `chat_messages` puts the run's instruction, if any, before the item's system message.
+        # `chat_messages` puts the run's instruction before the item's message, if the two differ.
         values[SYSTEM] = [_system_text(chat_messages(run_system, item.messages))]
     return values
 
 
 def _run_instruction(run_systems: list[str | None], item_system: str) -> str | None:
-    """Return the instruction that a run sent in addition to an item's own system message, if any.
+    """Return the system instruction that a run gave with all its items, or None if it gave none.
 
     Args:
-        run_systems: The run's values under `SYSTEM`.
-        item_system: The item's own system message.
+        run_systems: The run's values under `SYSTEM`. Usually this is just its instruction, or None.
+            An imported run may instead list the differing system messages of its saved requests,
+            or the name of their frame. Those belong to the items, and are not an instruction.
+        item_system: One item's own system message, which is needed to recognise the frame's name.
     """
     first, *others = run_systems
-    if others:  # A run has at most one instruction, so these are the items' own messages.
-        return None
-    if _fits_frame(item_system, frame_name=first):  # `first` only describes the items' messages.
+    has_differing_messages = bool(others)
+    if has_differing_messages or _fits_frame(item_system, frame_name=first):
         return None
     return first
 
@@ -155,8 +156,7 @@ def with_frames(values: RequestValues, labelled: RequestValues) -> dict[str, lis
     framed = dict(values)
     if SYSTEM not in framed:
         return framed
-    # An entry that is a plain message or None, and not a frame's name, replaces nothing.
-    for name in labelled.get(SYSTEM, ()):
+    for name in labelled.get(SYSTEM, ()):  # Nothing fits an entry that is not a frame's name.
         framed[SYSTEM] = [name if _fits_frame(text, name) else text for text in framed[SYSTEM]]
     return framed
 
@@ -244,10 +244,12 @@ def _imported_system(settings: RunSettings) -> dict[str, list]:
 
 
 def _fits_frame(message: str | None, frame_name: str | None) -> bool:
-    """Return whether `frame_name` is the name of a frame, and the message has that frame."""
+    """Return whether the message starts and ends with the fixed texts of the named frame.
+
+    The result is False if `frame_name` is not a frame's name, but a plain message or None.
+    """
     if not message or not frame_name:
         return False
-    # `from_name` cuts the frame out of the message, and gives None if it has a different name.
     return bool(PassageFrame.from_name(frame_name, message))
 
 

@@ -67,22 +67,26 @@ _SCALED_NUMBER = re.compile(
     # 千米 (kilometre), 千瓦 (kilowatt), 千卡 (kilocalorie) or 百分 (percent).
     r"(?![큼克米瓦卡分])"
 )
-_HAN_DIGITS = "零一二两兩三四五六七八九\u3007"  # \u3007 is a zero.
+_ROUND_ZERO = "\N{IDEOGRAPHIC NUMBER ZERO}"  # A second way to write 零 (0), shaped like a circle.
+_HAN_DIGITS = f"零一二两兩三四五六七八九{_ROUND_ZERO}"
 _HAN_SCALES = "十百千万萬亿億兆"
+# 一 (1) at the start of a number. This does not match 一个 ("a") or 一两个 ("one or two").
+_LEADING_ONE = (
+    r"一(?=\W|$"  # It is the whole number.
+    rf"|[{_HAN_SCALES}]"  # A scale follows: 一百 is 100.
+    rf"|{_ROUND_ZERO}"  # A zero follows, as when 10 is written digit by digit.
+    rf"|[{_HAN_DIGITS}]{{2}})"  # At least two more digits follow: 一九八四 is 1984.
+)
+# 100 or 1,000 at the start of a longer number. Japanese omits the 一 before them: 百二十 is 120.
+_LEADING_SCALE = "[百千](?=[一二三四五六七八九十百])"
 # A number that is spelt out in Han characters, such as 三万五千 (35,000).
 _HAN_NUMBER = (
     # It cannot start within another number, or after the ordinal prefix: 第三 is "third".
     rf"(?<![\d第{_HAN_DIGITS}{_HAN_SCALES}])"
     # Nor can it be the end of a decimal or a fraction: 三点五 is 3.5, and 三分之二 is 2/3.
     rf"(?<![{_HAN_DIGITS}十]点)(?<![{_HAN_DIGITS}十]分[之の])"
-    # Its first character is one of these:
-    r"(?:[二两兩三四五六七八九十]"  # 2 to 10.
-    # 一 (1), if it ends the word, or if it is followed by a scale (一百 is 100), by the zero \u3007
-    # (together they are 10), or by at least two numerals (一九八四 is 1984). This leaves out
-    # phrases such as 一个 ("a") and 一两个 ("one or two").
-    rf"|一(?=\W|$|[{_HAN_SCALES}\u3007]|[{_HAN_DIGITS}]{{2}})"
-    # 100 or 1,000 in a longer number. Japanese omits the 一 before them: 百二十 is 120.
-    r"|[百千](?=[一二三四五六七八九十百]))"
+    # It starts with a numeral from 2 to 10, or in some cases with 1, 100 or 1,000.
+    rf"(?:[二两兩三四五六七八九十]|{_LEADING_ONE}|{_LEADING_SCALE})"
     rf"[{_HAN_DIGITS}{_HAN_SCALES}]*"
     # The word must end here, or continue with the で of です ("is") or with a counter. So
     # 九です and 九个 are numbers, but the 三 of 三国 ("Three Kingdoms") is not.

@@ -140,7 +140,8 @@ class ServerSource(CompletionSource):
                 f"{run.path} was asked with a key in extra_body, which is not stored. Give the "
                 "same extra_body again, with all of --model_args as one JSON object."
             )
-        source.traits = source._recorded_traits(run)  # This fills the cache, so no probe is sent.
+        # Assigning to the cached property `traits` prevents a new probe of the server.
+        source.traits = source._recorded_traits(run)
         # The settings differ if `changes` gives another `model` or `extra_body` than the run used.
         if source.engine != stored.engine:
             raise UspaceError(
@@ -201,10 +202,10 @@ class ServerSource(CompletionSource):
         logprobs = (
             "none" if self.engine.top_logprobs is None else "for every token, the thinking included"
         )
-        # Log-probabilities are usable only if they are *raw*: not scaled by the temperature. Extra
-        # requests find that out. `uspace check` sends them here, and a run sends them later.
-        is_uspace_check = self.root is None  # That command has no folder for runs.
-        if is_uspace_check:
+        # Log-probabilities are usable only if they are *raw*: not scaled by the temperature. A run
+        # tests this later, with extra requests. `uspace check` starts no run, so it tests it now.
+        has_runs_folder = self.root is not None  # False in `uspace check`.
+        if not has_runs_folder:
             why_not_raw = self._requests.checks.why_logprobs_not_raw(generation.sampling)
             logprobs = why_not_raw or logprobs
         if not traits.was_probed:  # For example, the server refused every probing request.
@@ -340,10 +341,9 @@ def _refuse_weights_args(other_args: Json, engine: ServerSettings) -> None:
         # The options that a server takes are not in `other_args`, so these all need local weights.
         if name in (*OPTION_NAMES, "dtype", "profile"):
             raise UspaceError(f"{name} is for the weights. Add replay=WEIGHTS, or drop it.")
-        # Any other name is unknown, so this always raises. `known_names` only lets the message
-        # suggest a correction. It includes three arguments that the callers have already taken out.
-        known_names = (*_ALL_SERVER_ARGS, "replay", "run_dir", "shard")
-        refuse_unknown_keys([name], known_names, "--model_args")
+        # Any other name is unknown, so this call raises an error, which may suggest a correction.
+        names_to_suggest = (*_ALL_SERVER_ARGS, "replay", "run_dir", "shard")
+        refuse_unknown_keys([name], names_to_suggest, "--model_args")
     # Turning a token id into text takes the tokenizer, which comes with the weights.
     if isinstance(engine.think_end_token, int):
         raise UspaceError("Without replay=WEIGHTS, give think_end_token as text, not as an id.")

@@ -98,7 +98,8 @@ def layer_study(scope: Scope) -> BlockSweep | None:
     with the same settings. If there are several such groups of answers, only the largest is used.
     """
     layer_studies = _stored_studies(scope, "layers")
-    groups = list(group_by(layer_studies, lambda studied: digest(studied.settings)).values())
+    by_settings = group_by(layer_studies, lambda studied: digest(studied.settings))
+    groups = list(by_settings.values())
     cells_by_group = [[_with_block_scores(studied) for studied in group] for group in groups]
     sizes = [sum(len(cell.rows) for cell in cells) for cells in cells_by_group]
     if not any(sizes):
@@ -134,7 +135,7 @@ def padding_study(scope: Scope) -> PaddingEffects:
         # Shards in separate folders each have their own median length, and so got different amounts
         # of filler. The number of tokens that is reported is the mean over all their answers.
         medians = [each.median_length for each in padded_cells]
-        # Every padded answer has a value for the score "length".
+        # Count the padded answers by the score "length", which is NaN only for an unpadded answer.
         answer_counts = [_count_not_nan(each.padded_scores["length"]) for each in padded_cells]
         if any(answer_counts):
             filler_per_answer = multiple * np.repeat(medians, answer_counts)
@@ -147,15 +148,15 @@ def padding_study(scope: Scope) -> PaddingEffects:
 def _studied_names(cell: ScoredCell, settings: Json) -> dict[str, str]:
     """Map each of a cell's scores to the name under which the padding study has stored it.
 
-    A user's score is stored under its formula's name. It is left out if the padded and the plain
-    answers were scored with different versions of the formula.
+    The two names can differ for a user's score. The cell may add a tag for the formula's version,
+    as in `my_score [1a2b3c4d]`, while the study stores plain `my_score`. A user's score is left out
+    if the study used another version of the formula than the cell did.
     """
     studied_versions = settings.get("formulas", {})
     names = {}
     for name in cell.scores:
-        # Only a user's score has a formula on record.
         formula = cell.info.formulas.get(name)
-        if formula is None:
+        if formula is None:  # This is not a user's score.
             names[name] = name
         elif studied_versions.get(formula.name) == formula.version:
             names[name] = formula.name

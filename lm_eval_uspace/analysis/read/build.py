@@ -81,23 +81,25 @@ def classify_cell(
     # The test compares the scores of labelled and unlabelled answers. The input may be an earlier
     # report's export, items.csv, which has more scores than the run folder did. The test skips the
     # scores that the report added, so that both inputs give the same classes.
-    computed_by_report = set(info.fitted)
-    # `costly_scores` names the scores that are known to need further passes or samples, as the
-    # report's `disagreement` does. If `disagreement` is not among them, any column of that name is
-    # taken to be the user's own score, and is tested.
-    if DISAGREEMENT in info.costly_scores:
-        computed_by_report.add(DISAGREEMENT)
-    tested_scores = [name for name in info.scores if name not in computed_by_report]
+    tested_scores = [name for name in info.scores if not _is_added_by_report(name, info)]
     rows, shortfall = classify(rows, tested_scores, origins, alpha)
     return replace(info, shortfall=shortfall), rows
+
+
+def _is_added_by_report(score: str, info: CellInfo) -> bool:
+    """Return whether a cell's score is one that a report adds: a fitted score or `disagreement`."""
+    # A user's own column can also be named `disagreement`. The readers tell the two apart, and list
+    # only the report's score in `costly_scores`.
+    is_reports_disagreement = score == DISAGREEMENT and score in info.costly_scores
+    return score in info.fitted or is_reports_disagreement
 
 
 def _with_matched_ids(cell: RawCell, matcher: ItemMatcher) -> pd.DataFrame:
     """Return the cell's rows, with the matched ids that other cells have for the same questions.
 
-    A row arrives with a matched id, which is its own id unless a score table gave another. The row
-    keeps that matched id if it has no question key, or if the keys have the form "prompt". A hash
-    of the prompt can depend on a run's wording, so it cannot be compared across cells.
+    The readers fill the column `MATCHED_ID` with provisional values, usually the rows' own ids. A
+    row keeps its value if it has no question key, or if the keys have the form "prompt". A hash of
+    the prompt can depend on a run's wording, so it cannot be compared across cells.
     """
     has_question = (cell.rows[columns.QUESTION] != "").to_numpy()
     if cell.info.question_form == "prompt" or not has_question.any():

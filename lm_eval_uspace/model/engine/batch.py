@@ -138,12 +138,11 @@ class PaddedBatch:
         """Prefill a row for each job, append the rows, and return their logits [jobs, V].
 
         The prefill pads shorter rows on the right, and `_join` then moves the padding to the left.
-        The logits of such a row belong to a padding token, and are useless. Therefore:
+        The caller must pass jobs of equal length, which need no padding, in two cases:
 
-        - New jobs must be of equal length, since they sample their first token from these logits.
-        - Jobs that resume after waiting for memory may differ in length, since they have already
-          sampled their next token. The exception is a model with a sliding-window or recurrent
-          layer, in whose cache the padding cannot be moved.
+        - A job is new. It samples its first token from the returned logits, and a padded row gets
+          the logits of a padding token. A job that resumes has already sampled its next token.
+        - The model has a sliding-window or recurrent layer, in whose cache padding cannot be moved.
 
         Args:
             capacity: The number of rows to allocate, so that later rows can join without a copy.
@@ -244,7 +243,7 @@ class PagedBatch(PaddedBatch):
             self.cache = prefilled
             make_layer = partial(PagedLayer, pages=self.pages)
             self.pages.layers = caches.replace_full_layers(prefilled, make_layer)
-        else:  # `join_rows` copies only the other layers. `pages.add` fills the paged ones.
+        else:  # `join_rows` skips the paged layers, which `pages.add` fills below.
             caches.join_rows(
                 self.cache, prefilled, width=max(self.lengths + lengths), capacity=capacity
             )

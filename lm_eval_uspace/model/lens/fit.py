@@ -129,7 +129,7 @@ def fit_bases(
         # usable passage, and `encode_passages` ensures that at least the longest is usable.
         longest_passage = max(passages, key=len)
         check_gradients(pullbacks.architecture, min(blocks), longest_passage)
-        # A block whose attempt needs a retry stays unfitted, and is tried without its outliers.
+        # If an outlier spoilt a block's word norms, the block is tried again without its outliers.
         unfitted = list(blocks)
         while unfitted:
             # Blocks that skip the same passages are fitted together, with shared backward passes.
@@ -164,9 +164,9 @@ def _attempt_fit(
     attempts = {}
     contrast_rows = {}
     for block, word_gradients in zip(blocks, words_by_block, strict=True):
-        # `word_gradients` is [passages, n, d], and holds `row @ J` for each word. With only two
-        # passages, neither can exceed twice the median, so this finds only non-finite gradients.
-        # A gradient that is merely too large is found below, among all passages' contrasts.
+        # `word_gradients` is [passages, n, d], and holds `row @ J` for each word. This check finds
+        # only non-finite gradients, since two passages are too few for a large one to stand out.
+        # Large gradients are found below, among the contrasts of all passages.
         outliers = _find_outliers(dict(zip(norm_numbers, word_gradients, strict=True)))
         if outliers:
             attempts[block] = _Attempt(contrasts={}, outliers=outliers, norm_numbers=norm_numbers)

@@ -85,11 +85,12 @@ def _summary(all_shares: Mapping[Scope, DoubtShares]) -> Iterator[str]:
         outcomes = {}
         for scope, shares in all_shares.items():
             gap = shares.at_readout[kind]
-            amount = "no clear difference in"
             if gap.low > 0:
                 amount = "more"
             elif gap.high < 0:
                 amount = "less"
+            else:
+                amount = "no clear difference in"
             outcomes[scope] = f"Wrong answers show {amount} {_kind_title(kind).lower()}"
         # Each distinct outcome becomes one sentence, such as "Wrong answers show more ambiguity in
         # 2 of 6 models (model-a and model-b)."
@@ -102,15 +103,15 @@ def _plots(_scope: Scope, shares: DoubtShares) -> Iterator[Plot]:
     figure = column_figure(height=3.4)  # In inches.
     panels = figure.subplots(2, 2, sharex=True)
     figure.subplots_adjust(left=0.18, bottom=0.14, right=0.98, top=0.85, wspace=0.45, hspace=0.35)
-    legend_lines = {}  # Each panel overwrites these, which is fine since their styles are equal.
+    legend_lines = {}  # All panels use the same styles, so the legend takes the last panel's lines.
     for axes, kind in zip(panels.flat, DOUBT_KINDS, strict=True):
         for verdict, style in RIGHT_WRONG_STYLES.items():
             intervals = [shares.by_tenth_of_thinking[kind, verdict, tenth] for tenth in tenths]
             legend_lines[verdict] = draw_intervals(axes, tenths, intervals, style)
         axes.set_title(_kind_title(kind), fontsize=8)
         axes.set_xticks([1, 5, 10])
-        # Use few y ticks, at whole numbers. `steps=None` lets Matplotlib space them 3 or 4 apart,
-        # and not only 1, 2, 5 or 10.
+        # Use few y ticks, at whole numbers. By default, Matplotlib allows only spacings such as 1,
+        # 2, 5 or 10. Passing `steps=None` overrides that default, and also allows 3 or 4.
         axes.locator_params("y", nbins=3, integer=True, steps=None)
     figure.supxlabel("Tenth of the thinking", fontsize=8.5)
     figure.supylabel("Share (%)", fontsize=8.5)

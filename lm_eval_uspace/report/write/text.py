@@ -149,14 +149,15 @@ def _markdown_table(table: ReportTable) -> str:
 
 def terminal_report(document: Document) -> str:
     """Return a summary of about one screen, which starts with the main question and its answer."""
-    listed = [headline for headline in document.headlines if headline.is_listed]
-    paragraphs: list[str] = []
+    verdicts = [_verdict_line(headline) for headline in document.headlines if headline.is_listed]
     summary = document.across_models  # Only a report on many models has this section.
-    # With too many models, none of them is listed, and `listed` holds at most their mean.
-    models_are_unlisted = len(listed) <= 1
-    if summary and models_are_unlisted:
+    # Each model has a verdict line, and their mean may have one too. If there are too many models
+    # to list, only the mean keeps its line, and the summary stands in for the others.
+    has_line_per_model = len(verdicts) > 1
+    paragraphs: list[str] = []
+    if summary and not has_line_per_model:
         paragraphs += summary.answer
-    paragraphs += [_verdict_line(headline) for headline in listed]
+    paragraphs += verdicts
     paragraphs.append(document.how_to_read)
     lines = [printable(document.question)] + [wrap_for_terminal(text, "  ") for text in paragraphs]
     blocks = ["\n".join(lines)]
@@ -250,7 +251,7 @@ def terminal_table(table: ReportTable) -> str:
 
 def _aligned_lines(table: ReportTable, *, with_details: bool) -> list[str]:
     """Lay out a table's header and rows, with words left-aligned and numbers right-aligned."""
-    rows = table.entries  # Unlike `table.rows`, this holds no plain strings.
+    rows = table.entries  # Each row is a list of `TableEntry` objects.
     columns = []  # The lines of each column, all of that column's width.
     for index, heading in enumerate(table.header):
         entries = [row[index] for row in rows]

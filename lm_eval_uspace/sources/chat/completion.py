@@ -204,16 +204,18 @@ class Completion:
     def vouches_for_zeros(self) -> bool | None:
         """Whether this completion is evidence that bare zeros from the same server are real.
 
+        Bare zeros come without a top list, so the question is whether the server sends real
+        log-probabilities when it sends no top list.
+
         Returns:
-            True if it has a negative log-probability and, like an answer with bare zeros, no top
-            list. The server then sends real values for such answers too. False if it has
-            placeholders. None if it gives no evidence either way.
+            True if this completion has no top list and a negative log-probability. False if it has
+            placeholders. None otherwise.
         """
         if self.lacks.get("logprob") == WHY_PLACEHOLDERS:
             return False
-        has_real_value = any(value < 0 for value in self.logprob or ())
+        has_negative_logprob = any(value < 0 for value in self.logprob or ())
         lacks_top_list = len(self.first_top) == 1  # The one entry is the generated token.
-        if has_real_value and lacks_top_list:
+        if has_negative_logprob and lacks_top_list:
             return True
         return None
 

@@ -60,8 +60,8 @@ class FileSource(CompletionSource):
         self._stops = stop_strings(None)
         # Each entry of `saved.answers` is a small reference. `saved.read` loads the whole answer.
         self.answers = {ref.item_id: ref for ref in saved.answers}
-        # The answers whose server requests this source has not recorded in the manifest.
-        self._unrecorded = [ref for ref in saved.answers if ref.has_request]
+        # The answers that come with a server request. `resume` records those in the manifest.
+        self._refs_with_request = [ref for ref in saved.answers if ref.has_request]
 
         # A run's settings describe their source in the field `engine`, whatever that source is.
         # The key `of` holds `saved.kind`, which is the format of the files that were read.
@@ -113,16 +113,17 @@ class FileSource(CompletionSource):
         task = self.saved.task
         # A cell's folder does not depend on the grading rule, so `grading` can be empty.
         cell = run.cell(task.name, self.saved.cell_seed, task.item_set, grading="")
-        was_imported = all(cell.trace_path(ref.item_id).exists() for ref in self._unrecorded)
-        has_record_of_requests = "requests" in run.manifest
-        if was_imported and has_record_of_requests:
+        all_have_traces = all(
+            cell.trace_path(ref.item_id).exists() for ref in self._refs_with_request
+        )
+        if all_have_traces and "requests" in run.manifest:
             # An earlier import recorded these server requests. Do not record them again: if an
             # older release wrote them in another format, the two records would seem to conflict.
             return
-        answers = (self.saved.read(ref) for ref in self._unrecorded)
+        answers = (self.saved.read(ref) for ref in self._refs_with_request)
         record_requests_in_manifest(run, (answer.request for answer in answers if answer.request))
         # `resume` is called again for each chunk of items, and need not read these answers again.
-        self._unrecorded = []
+        self._refs_with_request = []
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
         """Raise an error if an answer cannot be read or has no known length. Nothing is imported.
