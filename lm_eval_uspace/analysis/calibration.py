@@ -69,8 +69,8 @@ def make_gate(
     calibration = calibrate(calibration_data(cells, names), risk, level)
     conditions = _conditions(cells, run_folder_cells)
     budgets = _budgets(cells)
-    # `keepable_rows` is a mask of the answers that a deployed gate would see as finished.
-    finished_lengths = np.concatenate([cell.length[cell.keepable_rows] for cell in cells])
+    # `finished_rows` is a mask of the answers that a deployed gate would see as finished.
+    finished_lengths = np.concatenate([cell.length[cell.finished_rows] for cell in cells])
     longest_finished = int(np.nanmax(finished_lengths, initial=0))
     # `calibration.fit` is a logistic regression. A parameter that it does not use is None.
     fit = {name: value for name, value in vars(calibration.fit).items() if value is not None}
@@ -135,7 +135,7 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
     # one task is labelled and 10% of another, only a fifth of the first task's rows remain.
     counted_rows = counted_in_proportion(cells)
     for cell, questions in question_names(cells).items():
-        is_finished = cell.keepable_rows[:, None]  # [answers, 1]
+        is_finished = cell.finished_rows[:, None]  # [answers, 1]
         cell_features = np.where(is_finished, features_of(cell, names), np.nan)
         features.append(cell_features[counted_rows[cell]])
         wrong.append(cell.wrong[counted_rows[cell]])

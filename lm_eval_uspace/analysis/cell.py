@@ -353,7 +353,7 @@ class ScoredCell:
         return self.failed & self.rows[columns.TASK_JUDGED].to_numpy()
 
     @cached_property
-    def keepable_rows(self) -> Bools:
+    def finished_rows(self) -> Bools:
         """The answers that a deployed gate could keep, because they look complete.
 
         A deployed gate does not grade, so it sees only `LIVE_STATUS`, the status before grading.

@@ -53,8 +53,8 @@ def _kept_shares(cells: list[ScoredCell], score: str) -> list[float]:
     unless it was graded right.
     """
     # Both are boolean masks. `counted` selects the scored, failed and undecided answers, and
-    # `keepable_rows` selects the finished answers.
-    keepable = {cell: cell.counted & cell.keepable_rows for cell in cells}
+    # `finished_rows` selects the finished answers.
+    keepable = {cell: cell.counted & cell.finished_rows for cell in cells}
     wrong = np.concatenate([cell.wrong[rows] for cell, rows in keepable.items()])
     values = np.concatenate([cell.scores[score][rows] for cell, rows in keepable.items()])
     total = sum(int(cell.counted.sum()) for cell in cells)
