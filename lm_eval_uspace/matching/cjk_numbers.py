@@ -180,13 +180,15 @@ def _in_digits(match: re.Match[str]) -> str:
             group += factor * _SMALL_SCALES[part]
             units = Decimal(0)
         elif part in _MYRIADS:
+            myriad = _MYRIADS[part]
             count = group + units
-            if count:
-                total += count * _MYRIADS[part]
+            if count and myriad <= total:  # The 2천만 of 1억 2천만 is added to the 1억.
+                total += count * myriad
             else:
-                # A myriad right after another one multiplies the total: 3万亿 is 30,000 * 亿.
-                # A myriad at the start of the number multiplies 1: 만 is 10,000.
-                total = max(total, Decimal(1)) * _MYRIADS[part]
+                # The myriad multiplies everything before it: 1万2000亿 is 12,000 * 亿.
+                # If nothing is before it, it multiplies 1: 만 is 10,000.
+                multiplier = total + count
+                total = (multiplier or Decimal(1)) * myriad
             group = Decimal(0)
             units = Decimal(0)
         elif part in _DIGIT_VALUES:
