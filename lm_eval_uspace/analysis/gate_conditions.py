@@ -121,11 +121,9 @@ class GateConditions:
             name = "steer" if settings.is_steered else "think_budget"
             return f"it was made under other settings: {name}"
 
-        # `gate_requests` calls the new request the "live" one. `comparable_with_live` fills in
-        # known defaults, or drops the sampling options that the server does not let a request set.
         labelled_values = gate_requests.comparable_with_live(self._labelled_requests, settings)
-        new_values = gate_requests.live_values(body)
-        reason = self._why_other_settings(labelled_values, new_values)
+        live_values = gate_requests.live_values(body)  # The *live* request is the new one.
+        reason = self._why_other_settings(labelled_values, live_values)
         item_without_id = conversation_item("", body["messages"])
         return reason or self._why_another_wording(item_without_id, imported_wordings=())
 
@@ -163,21 +161,13 @@ class GateConditions:
         Returns:
             The reader that splits a completion into thinking and answer, and the stop strings.
         """
-        settings = self.run_settings
-        import_settings = settings.reading  # Set only if the run was imported.
-        if import_settings:
-            thinking_and_marker = import_settings.thinking
-            thinking, marker = thinking_and_marker
-        elif isinstance(settings.engine, ServerSettings):
-            thinking, marker = settings.engine.thinking, settings.engine.think_end_token
-        else:
-            thinking, marker = None, None  # The reader then detects both in each completion.
+        thinks, marker = _thinks_and_marker(self.run_settings)
         # Stop strings depend on the kind of question, which a completion does not show. So the
         # kind of the gate's first wording is taken.
         kinds = [kind for kind, _ in self.wordings]
         kind = kinds[0] if kinds else "short"
-        stop_strings = _stop_strings_by_kind(settings).get(kind, [])
-        return CompletionReader.from_options(thinking, marker), stop_strings
+        stop_strings = _stop_strings_by_kind(self.run_settings).get(kind, [])
+        return CompletionReader.from_options(thinks, marker), stop_strings
 
     # The model
 
@@ -235,13 +225,12 @@ class GateConditions:
         differences = [
             difference for difference in differences if difference.name not in self.varying_fields
         ]
-        # `differences` misses earlier turns if the labelled requests do not record `HISTORY`. Such
-        # requests count as single questions, so earlier turns need their own check.
         only_new_has_turns = _has_earlier_turns(actual) and not _has_earlier_turns(labelled)
-        other_settings_differ = any(
+        differs_beyond_turns = any(
             difference.path != (gate_requests.HISTORY,) for difference in differences
         )
-        if only_new_has_turns and not other_settings_differ:
+        # Earlier turns get a more specific phrase if they are the only difference.
+        if only_new_has_turns and not differs_beyond_turns:
             return "it answers a conversation, and the gate holds for single questions"
         if differences:
             return f"it was made under other settings: {join_with_and(setting_names(differences))}"
@@ -320,6 +309,16 @@ def all_stop_strings(settings: RunSettings) -> set[str]:
     return stop_strings
 
 
+def _thinks_and_marker(settings: RunSettings) -> tuple[bool | None, str | int | None]:
+    """Return whether a run's model thinks, and its marker. None means: detect it in each answer."""
+    if settings.reading:  # The run was imported, and stores the two values as a pair.
+        thinks, marker = settings.reading.thinking
+        return thinks, marker
+    if isinstance(settings.engine, ServerSettings):
+        return settings.engine.thinking, settings.engine.think_end_token
+    return None, None
+
+
 def _stop_strings_by_kind(settings: RunSettings) -> Mapping[str, list[str]]:
     if settings.reading:  # The run was imported.
         return settings.reading.stop_strings
@@ -327,7 +326,7 @@ def _stop_strings_by_kind(settings: RunSettings) -> Mapping[str, list[str]]:
 
 
 def _has_earlier_turns(requests: RequestValues) -> bool:
-    """Return whether any of the requests continued a conversation."""
+    """Return whether any request continued a conversation, or False if that was not recorded."""
     history_flags = requests.get(gate_requests.HISTORY, ())  # Such as [False] or [False, True].
     return True in history_flags
 

@@ -31,13 +31,12 @@ from lm_eval_uspace.model.text_model import EntailmentModel, HelperCheckpoint
 LEAST_ENTAILED = 0.5
 """The probability of entailment at or above which an answer is right."""
 LEAST_SHARED = 0.5
-"""The share of a gold's words that an answer must contain. `_threshold` has the exceptions.
+"""The share of a gold's words that an answer must contain to pass the *overlap test*.
 
-Without this limit, NLI models often accept an answer that only restates the question.
+Without this test, NLI models often accept an answer that only restates the question.
 """
 LEAST_ENTAILED_SYNONYM = 0.9
-"""The higher probability that an answer needs if it contains too few of a gold's words, but may be
-a synonym of that gold."""
+"""The probability that an answer needs if it fails the overlap test, but may be a synonym."""
 CHAT_BUDGET = 256
 """A chat judge's budget. It leaves room for a model to explain before it says yes or no."""
 
@@ -120,6 +119,8 @@ def _closest_gold(query: JudgeQuery) -> str:
 def _threshold(query: JudgeQuery, gold: str) -> float | None:
     """Return the entailment probability that an answer needs, or None to reject it outright."""
     share_of_gold_words = query.golds[gold]
+    # Entailment alone decides in a built-in task, and if the string rule was undecided. An
+    # undecided answer usually contains a gold, and the doubt is whether it asserts that gold.
     if query.skip_overlap_test or share_of_gold_words >= LEAST_SHARED:
         return LEAST_ENTAILED
     # An answer may be a synonym, as "car" is of "automobile", if it has only a few words that are

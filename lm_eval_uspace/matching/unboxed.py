@@ -60,16 +60,15 @@ _MODIFIER = re.compile(
     r"|[만억]"  # Korean for "ten thousand" and "hundred million", as in "$3$만".
 )
 
-# A token is a word of plain text without its final punctuation mark, such as the "3.5" in "is 3.5."
-_TOKEN = re.compile(
-    # As few characters as possible, none of them a space or CJK (Chinese, Japanese or Korean).
-    # The two ranges cover the CJK scripts and the full-width forms.
-    r"[^\s\u3000-\ud7af\uff00-\uffef]+?"
-    r"(?=[.,;:!?]?"  # A punctuation mark may follow the token.
-    # The word must end there: no character from "!" to U+2FFF, such as a Latin letter or a digit,
-    # may come next. An ASCII space, a line break or a CJK character may.
-    r"(?![!-\u2fff]))"
-)
+_PUNCTUATION = ".,;:!?"
+# Any character except white space, the CJK (Chinese, Japanese, Korean) scripts and wide forms.
+_WORD_CHARACTER = r"[^\s\u3000-\ud7af\uff00-\uffef]"
+# A word ends at the end of the text, at an ASCII space or control character such as a line break,
+# or at a character from U+3000 on, where the CJK scripts begin.
+_WORD_END = r"(?:\Z|[\x00-\x20\u3000-\U0010ffff])"
+# A token is a word without its final punctuation mark, which becomes a token of its own.
+# "is 3.5." has the tokens "is", "3.5" and ".".
+_TOKEN = re.compile(rf"{_WORD_CHARACTER}+?(?=[{_PUNCTUATION}]?{_WORD_END})")
 # Letters that belong to maths: a LaTeX command such as \frac or \text{cm}, or a name such as sqrt.
 _MATH_NAME = re.compile(r"\\[A-Za-z]+(?:\{[a-z ]+\})?|sqrt|pi|sin|cos|tan|log|ln|exp")
 _PROSE_WORD = re.compile(
@@ -202,7 +201,7 @@ def _plain_expressions(text: str) -> list[Span]:
     for token in _TOKEN.finditer(text):
         without_math_names = _MATH_NAME.sub(" ", token[0])  # So that "sqrt(2)" is not prose.
         is_prose = _PROSE_WORD.search(without_math_names.lower())
-        is_punctuation = token[0] in ".,;:!?"  # A mark that `_TOKEN` split off the previous word.
+        is_punctuation = token[0] in _PUNCTUATION
         if is_prose or is_punctuation:
             continue
         if chunks:

@@ -194,14 +194,18 @@ def _is_switch(chat: ChatFormatter, variable: str) -> bool:
         return False
     if variable != "reasoning_effort":
         return prompt_on != prompt_off
-    # Most templates copy any `reasoning_effort` into the prompt, even a value that the model was
-    # not trained on. So "none" counts as off only if the template writes that word by default, as
-    # in `{{ reasoning_effort or 'none' }}`. The word may also occur elsewhere in both prompts.
-    writes_none_when_off = prompt_off.count("none") > prompt_on.count("none")
+    # `reasoning_effort` is a switch in a template such as `{{ reasoning_effort or 'none' }}`.
+    copies_value_into_prompt = prompt_off.count("none") > prompt_on.count("none")
+    # Most templates copy any value, even one that the model was not trained on. So we trust "none"
+    # to turn thinking off only if it is also the template's default.
+    default_is_none = _prompt_without(chat, variable) == prompt_off
+    return copies_value_into_prompt and default_is_none
+
+
+def _prompt_without(chat: ChatFormatter, variable: str) -> str:
+    """Return the prompt that the template writes if this variable is not set."""
     other_args = {name: value for name, value in chat.template_args.items() if name != variable}
-    default_prompt = replace(chat, template_args=other_args).render(PLACEHOLDER_TEXT)
-    is_off_by_default = default_prompt == prompt_off
-    return writes_none_when_off and is_off_by_default
+    return replace(chat, template_args=other_args).render(PLACEHOLDER_TEXT)
 
 
 def _parse_marker(chat: ChatFormatter, text_or_id: str | int) -> ThinkingMarker:

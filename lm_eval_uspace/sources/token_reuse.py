@@ -116,9 +116,8 @@ def _reuse_tokens(job: Job, item: Item, cell: Cell, run: RunFolder, *, reread: b
             _copy_signals(job, trace, basis=run.basis, trace_basis=cell.run.basis, reread=reread)
         return True
 
-    # A stash does not record which tokens were forced, so it is useless if its run forced other
-    # tokens than this run. If its run forced none, `_push_tokens` stops where this run would force
-    # one. `forced_closing` is the pair (`think_budget`, the text forced there).
+    # A stash does not record which tokens were forced. It is therefore usable only if its run
+    # forces nothing, or has this run's `forced_closing`: the same text at the same `think_budget`.
     stored = cell.run.settings
     may_hold_forced_tokens = stored.think_budget is not None
     if may_hold_forced_tokens and stored.forced_closing != run.settings.forced_closing:
@@ -190,8 +189,9 @@ def _copy_signals(
     if _needs_replay(job, signals, coordinates, state, reread=reread):
         return
     if not job.finish:
-        # To continue the answer, the engine feeds the last token to the model and appends that
-        # token's coordinates. Drop them here, or the job would have them twice.
+        # The engine records a token's signals when it samples the token, but its coordinates only
+        # when it feeds the token back to the model. It continues by feeding the last token, so the
+        # job must not have that token's coordinates yet.
         coordinates = coordinates[:-1]
     job.set_signals(signals, coordinates, state)
 

@@ -124,9 +124,7 @@ def with_fitted_scores(table: AnswerTable, chosen: Sequence[str] | None = None) 
     for target, cell_values in in_parallel("Fitting", fits).items():
         # `cell_values` is empty if there were too few labels for the fit.
         for cell, values in zip(target.cells, cell_values, strict=False):
-            # `_planned_fits` checks only for an existing `combined` or `probe`. This test also
-            # keeps an existing `_transfer` version.
-            if target.score not in cell.scores:
+            if target.score not in cell.scores:  # A cell may already have a `_transfer` version.
                 new_scores[cell][target.score] = values
     return _with_aligned_columns(table.with_scores(new_scores, fitted=True))
 
@@ -269,32 +267,31 @@ def _fitted_together(cells: Sequence[ScoredCell]) -> list[list[ScoredCell]]:
 
 
 def _with_aligned_columns(table: AnswerTable) -> AnswerTable:
-    """Add *aligned* columns for each cross-fitted score that is not clearly better than chance.
+    """Add the columns from which the report computes the metrics of a weak cross-fitted score.
 
-    Each fold is scored by a different fit, so a whole fold's values can be shifted up or down. This
-    distorts a weak score's metrics. An aligned column holds the score's logits minus those shifts.
+    Each fold is scored by a different fit, so a whole fold's values can be shifted up or down. The
+    shifts distort the metrics of a *weak* score, which is one that is not clearly better than
+    chance. So a weak score is measured on *aligned* columns: its logits minus the shifts.
     """
     aligned: dict[ScoredCell, dict[str, Floats]] = {cell: {} for cell in table.cells}
     for cells in _fitted_together(_non_empty(table.cells)):
         for score in (COMBINED, PROBE):
             if score in fitted_names(cells):
-                # `aligned_columns` gives no columns if the score is clearly better than chance.
+                # `aligned_columns` gives no columns unless the score is weak.
                 for cell, cell_columns in aligned_columns(cells, score).items():
                     aligned[cell] |= cell_columns
     return table.with_columns(aligned)
 
 
 def _combined_recipe(cells: list[ScoredCell], chosen: Sequence[str] | None) -> _Recipe | None:
-    """Return how to fit `combined`, or None if the default features would be length alone.
+    """Return how to fit `combined`, or None if no score is selected as a feature.
 
-    The user can still ask for a fit on length alone, with `--scores length`.
+    The defaults never list length, so a fit on length alone needs `--scores length`.
     """
-    names = feature_names(cells, chosen)
-    uses_defaults = not chosen
-    is_length_alone = not names
-    if uses_defaults and is_length_alone:
+    selected = feature_names(cells) if chosen is None else chosen
+    if not selected:
         return None
-    return _Recipe(partial(features_of, names=names), Logistic.fit)
+    return _Recipe(partial(features_of, names=feature_names(cells, selected)), Logistic.fit)
 
 
 def _probe_recipe(cells: list[ScoredCell]) -> _Recipe | None:

@@ -73,8 +73,8 @@ def _scores_section(analysis: Analysis) -> Section:
             "is its mean over three large models, four tasks and three seeds, so do not expect the "
             "same numbers from your run."
         )
-    with_plots = topic.scopes_with_plots(analysis, scopes)
-    if len(with_plots) < len(scopes):
+    plotted_scopes = topic.scopes_with_plots(analysis, scopes)
+    if len(plotted_scopes) < len(scopes):
         text.append(
             f"Plots for each model are drawn for at most {topic.MOST_ILLUSTRATED_MODELS} models "
             f"and {topic.MOST_ILLUSTRATED} tables. Report on fewer to get all of them."
@@ -82,22 +82,20 @@ def _scores_section(analysis: Analysis) -> Section:
     parts = []
     tex_tables = []
     for scope in scopes:
-        plots = _scope_plots(scope, layout) if scope in with_plots else []
-        answer = as_paragraph(length_sentences(scope)) if scope in layout.main else []
+        plots = _scope_plots(scope, layout) if scope in plotted_scopes else []
+        finding = as_paragraph(length_sentences(scope)) if scope in layout.main else []
         part = Section(
             scope.name,
             text=_why_intervals_are_withheld(scope),
             tables=score_tables(scope),
             plots=plots,
-            answer=answer,
+            answer=finding,
         )
         parts.append(part)
         tex_tables += printable_score_tables(scope)
     has_several_main_scopes = len(layout.main) > 1
     summary = list(_length_summary(layout.by_model)) if has_several_main_scopes else None
     title = "How much of each score is length?"
-    # If the summary is None or empty, the parts' answers can open the section instead. With several
-    # main scopes, each of those answers is `named`: it starts with the name of its scope.
     section = section_from_parts(title, text, parts, summary, named=has_several_main_scopes)
     if not has_several_main_scopes:
         # The HTML page shows subsections collapsed ("folded"). Expand the first subsection,

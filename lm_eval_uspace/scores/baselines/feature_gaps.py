@@ -243,8 +243,8 @@ class FeatureGaps(ScoringMethod):
         if training_cell not in self.refs_by_cell:
             self.refs_by_cell[training_cell] = choose_traces(training_cell, self.limit)
 
-        # A fit on another task must not see the questions that it will score, even with other
-        # answer choices. A cell that trains on itself is split into folds instead (`_make_splits`).
+        # A fit must not train on the questions that it will score. If it trains on another task,
+        # those questions are left out here. Otherwise `_make_splits` keeps them apart with folds.
         excluded_questions = set()
         if training_cell != cell:
             excluded_questions = {_question_text(ref) for ref in self.refs_by_cell[cell]}
@@ -319,26 +319,8 @@ def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]
     if training.keys().isdisjoint(to_score):
         return [Split(train=np.arange(len(training)), test=np.arange(len(to_score)))]
 
-    # Repeats of a question must share a fold, or a fit would train on a question that it scores.
-    # So the traces are grouped by `identity`, and each group gets one fold. Unlike
-    # `_question_text`, `identity` tells two questions apart if their answer choices differ.
-    # An item without a question text cannot be compared with others, and forms a group by itself.
-    groups = group_by(to_score, lambda ref: ref.item.identity if ref.item.question else ref)
-    first_refs = [group[0] for group in groups.values()]
-    # `assign_folds` spreads right and wrong answers evenly over the folds. A group's first trace
-    # stands for the group. Its entry in `labels` says whether it is wrong, or is None if it is not
-    # in `training`. `draws` are repeatable random numbers that shuffle the groups.
-    group_folds = assign_folds(
-        labels=[training.get(trace_ref) for trace_ref in first_refs],
-        draws=[trace_ref.random_seed("fold") for trace_ref in first_refs],
-    )
-    fold_by_ref = {}
-    for group, fold in zip(groups.values(), group_folds, strict=True):
-        for trace_ref in group:
-            fold_by_ref[trace_ref] = fold
-
-    # This code is reached only if a cell trains on itself. Every training trace is then also in
-    # `to_score`, and so has a fold.
+    # The cell trains on itself, so every training trace is also in `to_score`, and gets a fold.
+    fold_by_ref = _fold_by_ref(training, to_score)
     training_folds = np.array([fold_by_ref[trace_ref] for trace_ref in training])
     scoring_folds = np.array([fold_by_ref[trace_ref] for trace_ref in to_score])
     splits = []
@@ -347,6 +329,24 @@ def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]
         test = np.flatnonzero(scoring_folds == fold)
         splits.append(Split(train, test))
     return splits
+
+
+def _fold_by_ref(training: TrainingSet, to_score: list[TraceRef]) -> dict[TraceRef, int]:
+    """Give each trace in `to_score` a fold, spreading right and wrong answers evenly.
+
+    Repeats of a question share a fold, or a fit would train on a question that it scores.
+    """
+    # An item without a question text cannot be compared with others, and forms a group by itself.
+    groups = group_by(to_score, lambda ref: ref.item.identity if ref.item.question else ref)
+    representatives = [group[0] for group in groups.values()]
+    wrong = [training.get(ref) for ref in representatives]  # None if it is not trained on.
+    shuffle_keys = [ref.random_seed("fold") for ref in representatives]
+    group_folds = assign_folds(labels=wrong, draws=shuffle_keys)
+    fold_by_ref = {}
+    for group, fold in zip(groups.values(), group_folds, strict=True):
+        for trace_ref in group:
+            fold_by_ref[trace_ref] = int(fold)
+    return fold_by_ref
 
 
 def _question_text(trace_ref: TraceRef) -> str:

@@ -46,8 +46,7 @@ class PaddingStudy(ScoringMethod):
         self.recorder = scoring.recorder
         self.setup = scoring.setup
         self.multiples = sorted(set(self.options.multiples))
-        cells_to_score = scoring.refs_by_cell.keys()
-        self.user_formulas = user_formulas_for_cells(cells_to_score)
+        self.user_formulas = user_formulas_for_cells(scoring.refs_by_cell.keys())
         """The users' registered formulas, and those that `uspace score` added to these cells."""
         definitions = all_scores()  # A copy, so the loop below leaves the registry unchanged.
         for name, formula in self.user_formulas.items():
@@ -60,7 +59,8 @@ class PaddingStudy(ScoringMethod):
             if definition.formula and "top_entropy" not in definition.needs
         ]
         self.score_names = [definition.name for definition in self.definitions]
-        needs_rich_signals = bool(rich_needs(self.definitions))  # These take a second replay.
+        # Rich signals take a second replay of each padded answer.
+        needs_rich_signals = bool(rich_needs(self.definitions))
         self.replays_per_multiple = 2 if needs_rich_signals else 1
         self.passes = len(self.multiples) * self.replays_per_multiple  # For each answer.
         self._cached_filler = cache(self._filler_tokens)  # A task's answers share their fillers.

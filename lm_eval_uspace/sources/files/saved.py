@@ -46,7 +46,7 @@ class SpooledAnswer:
     item_bytes: int
     """Roughly the memory that the answer's item takes."""
     is_void: bool
-    """Whether the request was refused or broke off. Any real answer to the item replaces it."""
+    """Whether the completion holds no answer, as after a refusal. A real answer replaces it."""
     has_request: bool
     """Whether the files include the request that this answer replies to."""
     vouches_for_zeros: bool | None
@@ -104,9 +104,12 @@ class SavedAnswers:
     file: Path | None = None
     """The file that the completions were read from. None once several files have been merged."""
     answers: list[SpooledAnswer] = field(default_factory=list)
-    """The requests that have a completion in the files, even a void or truncated one."""
+    """The requests with a completion, including those that were truncated or refused."""
     failed: list[SpooledAnswer] = field(default_factory=list)
-    """The requests that have no completion in the files. Each is spooled with a placeholder."""
+    """The requests without a completion, as after a timeout or a rate-limit error.
+
+    Each is spooled with a placeholder for its completion.
+    """
     is_batch: bool = False
     """Whether the answers came from a batch API, whose failed requests may be in another file."""
     batch_ids: set[str] = field(default_factory=set)
