@@ -69,7 +69,6 @@ def make_gate(
     calibration = calibrate(calibration_data(cells, names), risk, level)
     conditions = _conditions(cells, run_folder_cells)
     budgets = _budgets(cells)
-    # `finished_rows` is a mask of the answers that a deployed gate would see as finished.
     finished_lengths = np.concatenate([cell.length[cell.finished_rows] for cell in cells])
     longest_finished = int(np.nanmax(finished_lengths, initial=0))
     # `calibration.fit` is a logistic regression. A parameter that it does not use is None.
@@ -130,7 +129,9 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
     """
     features, wrong = [], []
     answer_questions: list[tuple[str, str]] = []
-    answer_keys = []  # These tell the answers to one question apart.
+    # `calibrate` tests one random answer to each question, which it picks by hashing the answers'
+    # seeds. So each answer to a question needs a different entry here.
+    unique_seeds = []
     # A mask of each cell's rows to use, subsampled so that no task is overrepresented. If 50% of
     # one task is labelled and 10% of another, only a fifth of the first task's rows remain.
     counted_rows = counted_in_proportion(cells)
@@ -143,13 +144,13 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
             # A question is named by the task and the matched id of the first item that asks it.
             question = questions[row]
             answer_questions.append(question)
-            # The seed is usually enough as a key. But an item that repeats another item's question
-            # has the same seeds, so its key also holds its own id, as in "0 q7".
             own_id = cell.matched_ids[row]
-            is_repeat = own_id != question.matched_id
-            answer_keys.append(f"{cell.seed} {own_id}" if is_repeat else cell.seed)
+            if own_id == question.matched_id:
+                unique_seeds.append(cell.seed)
+            else:  # This item repeats the first item's question, under the same seeds.
+                unique_seeds.append(f"{cell.seed} {own_id}")
     return CalibrationData(
-        np.concatenate(features), np.concatenate(wrong), items=answer_questions, seeds=answer_keys
+        np.concatenate(features), np.concatenate(wrong), items=answer_questions, seeds=unique_seeds
     )
 
 
@@ -193,7 +194,9 @@ def _conditions(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) 
     rules = []
     for cell in cells:
         rule = cell.info.rule or "the table's own"  # A score table brings its verdicts with it.
-        rules.append(f"{LABELS}, and else {rule}" if cell.info.uses_labels else rule)
+        if cell.info.uses_labels:  # The rule then grades only the answers without a label.
+            rule = f"{LABELS}, and else {rule}"  # Such as "labels, and else careful".
+        rules.append(rule)
     grading_description = join_with_and(dict.fromkeys(rules))
     if not run_folder_cells:
         return GateConditions(
@@ -251,8 +254,10 @@ def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:
     is_built_in_task = not cell.task.startswith("uspace_")
     if is_built_in_task:
         return []
-    if "requests" in cell.run.manifest:  # The answers were imported along with their requests.
-        # `origin.requests` is that manifest entry, without the settings that have many values.
+    was_imported_with_requests = "requests" in cell.run.manifest
+    if was_imported_with_requests:
+        # The distinct (kind, wording) pairs of the requests. `origin` omits them if there are more
+        # than `MAX_REQUEST_VALUES`, since the requests then have no fixed wording.
         sent_pairs = cell.run.origin.requests.get("wording", ())
         templates = [wording for sent_kind, wording in sent_pairs if sent_kind == kind]
         # Each template was inferred by replacing the question in a prompt with "{question}". If the

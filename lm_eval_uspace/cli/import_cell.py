@@ -24,8 +24,8 @@ class CellImporter:
     """Stores one model's saved answers to one task in a cell of a run.
 
     A *batch* is a set of requests that was sent to a provider's batch API. An item is *lost* if the
-    task has it, but the batch's output has neither an answer nor an error for it. `saved.failed`
-    lists the requests that the files do mention, but without an answer.
+    task has it, but the batch's output has neither an answer nor an error for it. An item is
+    *unanswered* if the files mention its request, but have no answer to it (`saved.failed`).
     """
 
     def __init__(self, source: ImportSource, setup: Setup, run: Run) -> None:
@@ -137,27 +137,25 @@ class CellImporter:
         rated = [spooled for spooled in answered if spooled.label is not None]
         if not rated:
             return []
-        store = VerdictStore([self.run])
-        n_right = n_wrong = n_failed = 0
+        verdicts = VerdictStore([self.run])
+        n_right = n_wrong = n_unusable = 0
         for spooled in rated:
             trace = self.cell.read(spooled.item_id)
             if trace.failure_status:  # A status such as `truncated`.
-                n_failed += 1
+                n_unusable += 1
                 continue
             is_right = bool(spooled.label)
             if is_right:
                 n_right += 1
             else:
                 n_wrong += 1
-            # Load the answer from our temporary file, to learn where in the user's files it was.
-            origin = spooled.stored.read().where  # Such as "log.jsonl, line 7".
-            file, _, line = origin.rpartition(", line ")
-            store.add_rating(self.cell, trace, is_right, Path(file).name, int(line))
+            file_name, line = _file_name_and_line(spooled)
+            verdicts.add_rating(self.cell, trace, is_right, file_name, line)
 
         sentences = [f"Their ratings label {n_right:,} right and {n_wrong:,} wrong."]
-        if n_failed:
+        if n_unusable:
             sentences.append(
-                f"{n_failed:,} rated answers were cut off or unusable, so they get no label."
+                f"{n_unusable:,} rated answers were cut off or unusable, so they get no label."
             )
         return sentences
 
@@ -179,3 +177,10 @@ class CellImporter:
 
     def _has_trace(self, item_id: str) -> bool:
         return self.cell.trace_path(item_id).exists()
+
+
+def _file_name_and_line(spooled: SpooledAnswer) -> tuple[str, int]:
+    """Return where an answer is in the user's files, such as ("log.jsonl", 7)."""
+    answer = spooled.stored.read()  # This loads the whole answer from the temporary file.
+    path, _, line = answer.where.rpartition(", line ")
+    return Path(path).name, int(line)

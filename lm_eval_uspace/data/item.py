@@ -251,22 +251,23 @@ class ItemSet:
     source: str
     """Where the questions came from, such as a pinned download or a user's file."""
     size: int
-    """The number of items served, before any `--limit`."""
+    """The number of items in the task, before any `--limit`."""
     left_out: int
-    """How many of the rows sampled from `source` were dropped for having no question or gold."""
+    """How many rows drawn from `source` did not become items, as they had no question or gold."""
     ids_sha256: str
-    """The hash of all sampled rows' ids, sorted and joined with newlines as in the paper."""
+    """The hash of the ids of the items and of the `left_out` rows, computed as in the paper."""
     content_sha256: str
-    """The hash of the full content of all items served, including their prompts and golds."""
+    """The hash of the items' full content, including their prompts and golds."""
     is_paper: bool
     """Whether these are exactly the items that the paper used."""
     part_of: str = ""
-    """If these items are only a part of a task, a hash of the settings that all its parts share.
+    """A hash that identifies the whole task if these items are only a part of it, or else "".
 
-    A report merges the parts that have the same hash. It is set in only two cases, in which each
-    part has a different `content_sha256`, and is "" otherwise:
+    The parts of a task differ in `content_sha256`, so a report merges them by this hash instead.
+    It covers the task's lm-eval config and prompt options, but not the choice of items. It is set
+    in two cases:
 
-    - An imported log covers only some of a task's items.
+    - An imported log has only some of a task's items.
     - A few-shot task is run on chosen items (lm-eval's `--samples`). The choice of items changes
       which examples are drawn, and thus the prompts.
     """

@@ -45,6 +45,9 @@ _ACUTE_OR_TRADE_MARK = re.compile("[\N{ACUTE ACCENT}\N{TRADE MARK SIGN}]")
 _COMBINING_ACCENT_OR_SOFT_HYPHEN = re.compile("[\u0300-\u036f\u00ad]")
 # A run of kana, or of the single letters into which Unicode decomposes a Hangul syllable.
 _KANA_OR_HANGUL_LETTERS = re.compile("[\u1100-\u11ff\u3040-\u30ff]+")
+# Some patterns below match a character first, and only then check what precedes it. That is faster
+# than checking at every position, but the lookbehind must repeat the character. For example,
+# `-(?<!a-)` matches a "-" that does not follow an "a".
 _LEADING_DECIMAL_POINT = re.compile(
     r"\."  # A point, as in ".5",
     r"(?<![\w.]\.)"  # unless it follows a word or a point, as in "2.5", "No.5" or "..5",

@@ -46,8 +46,8 @@ class PromptEncoder:
 
     Attributes:
         has_ready_made_prompts: Whether a built-in task has written the full text of each prompt,
-            as it does for local weights. Such prompts are encoded as `hf`, lm-eval's Hugging Face
-            backend, would encode them.
+            as it does for local weights. Such prompts are encoded as lm-eval's own Hugging Face
+            backend would encode them.
         chat: The formatter of the prompts.
         marker: What ends the model's thinking, or None if it does not think.
         rules: The rules by which a generation ends.
@@ -57,14 +57,16 @@ class PromptEncoder:
         self.spec = spec
         self.setup = setup
         self.generation = setup.generation
+        # Our tasks have the form "user". A built-in task has the form "raw" on local weights, and
+        # "task" or "messages" on a server or in saved files.
+        is_builtin_task = setup.form != "user"
         self.has_ready_made_prompts = setup.form == "raw"
         if self.has_ready_made_prompts:
-            # With "task", the formatter only tokenises a prompt, and applies no chat template.
+            # This formatter only tokenises a prompt, and applies no chat template.
             self.chat = ChatFormatter(spec.tokenizer, "task", setup.template_args)
             self.marker = setup.marker  # There is no template in which to find the marker.
         else:
             self.chat, self.marker = spec.chat(setup.system)
-        is_builtin_task = setup.form != "user"  # Our tasks send a prompt as a user's chat message.
         self.rules = StopRules(
             tokenizer=spec.tokenizer,
             stop_tokens=self.generation.stop_tokens,
@@ -105,7 +107,7 @@ class PromptEncoder:
         if item.prompt not in self._ids_by_prompt:
             ids = self.chat.encode(item.prompt)
             if self.has_ready_made_prompts:
-                # Like `hf`, cut off the start of a prompt that leaves no room for the budget.
+                # Like lm-eval, cut off the start of a prompt that leaves no room for the budget.
                 max_length = max_prompt_tokens(self.spec, self.setup)
                 ids = ids[-max_length:]
             self._ids_by_prompt[item.prompt] = ids

@@ -104,9 +104,7 @@ class ServerAnswers:
                 self._check_usable(monitor, setup, request, completion)
             return completion
 
-        # `send` checks the first answers, so the monitor's check for local models is not needed.
-        # The monitor runs that check only if `is_fresh` is True.
-        with monitor.progress_bar(len(to_send), is_fresh=False):
+        with monitor.progress_bar(len(to_send)):
             for request, completion in self.builder.server.map_concurrently(to_send, send):
                 monitor.add_tokens(completion.length)
                 monitor.finish_one()
@@ -184,12 +182,7 @@ class ServerAnswers:
         is_declared = self.reader.thinking is not None or self.reader.marker is not None
         if is_declared or not self.reader.split(completion).thinks:
             return
-        # If the content has `</think>` but no `<think>`, the chat template wrote `<think>` into the
-        # prompt. A stop string could then end a completion before `</think>`, and the unfinished
-        # thinking would look like an answer.
-        has_thinking = bool(marker_of_any_thinking(completion.content))
-        closes_without_opening = has_thinking and not marker_of_opened_block(completion.content)
-        if has_stops and closes_without_opening:
+        if has_stops and _thinking_began_in_prompt(completion.content):
             raise UspaceError(
                 "This model's chat template starts the thinking in the prompt. A stop string "
                 "could end the text during the thinking, which would then be taken for the answer. "
@@ -202,6 +195,13 @@ class ServerAnswers:
                 "This model thinks, and an answer hit the budget. Add thinking=True to "
                 "--model_args for a thinking model's budget and sampling, or set max_gen_toks."
             )
+
+
+def _thinking_began_in_prompt(content: str) -> bool:
+    """Return whether a text ends a thinking block without opening it: "Hm.</think>Paris"."""
+    has_thinking = bool(marker_of_any_thinking(content))
+    opens_the_block = bool(marker_of_opened_block(content))  # With a tag such as `<think>`.
+    return has_thinking and not opens_the_block
 
 
 class CompletionReuse(ReusePolicy):

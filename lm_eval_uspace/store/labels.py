@@ -7,8 +7,8 @@ a lock, and merging two folders merges their histories.
 A label is matched to an answer by any of three keys, which `label.py` defines:
 
 - `label_key` is a hash of the question, the system instruction, the wording and the answer's text.
-- `gold_key` hashes the golds instead of the wording, so that a label also applies if the question
-  was asked in another wording. It is "" if no such match is possible, as when there is no gold.
+- `gold_key` is a hash of the question, the system instruction, the golds and the answer's text. It
+  lets a label apply under another wording. It is "" where that is unsafe, as when there is no gold.
 - A `Place` identifies one stored trace by its run, task, seed, item and answer.
 
 `legacy_labels.py` reads the labels that older releases stored. Such a label is *unsettled* if it
@@ -113,21 +113,16 @@ class LabelStore:
         return sorted((self._labels[label_id] for label_id in all_ids), key=rank)
 
     def _ids_under_any_wording(self, cell: Cell, trace: Trace) -> set[str]:
-        """Return the ids of the labels for the same question, golds and answer in any wording.
-
-        Labels that were given in the cell's own task are left out if that task is built-in. Such a
-        task has a fixed wording, but writes the system instruction into its prompts, where
-        `gold_key` does not see it. So if two of its runs have different prompts, the instruction
-        may have changed. If they have the same prompts, `label_key` already finds the labels.
-
-        Two different tasks normally have different prompts even under the same instruction, so
-        between tasks we rely on the equal golds.
-        """
+        """Return the ids of the labels that match an answer by `gold_key`, in any wording."""
         ids = set()
         for label_id in self._ids_by_gold_key.get(gold_key(cell, trace), ()):
             label = self._labels[label_id]
             is_same_task = any(place.task == cell.task for place in label.given_for)
             if cell.items.is_builtin and is_same_task:
+                # A built-in task has only one wording, so `label_key` already finds its own labels.
+                # `gold_key` would add those given under another system instruction, because the
+                # task puts the instruction into the prompt, which `gold_key` does not hash.
+                # For labels from other tasks we accept that risk, as no other key can find them.
                 continue
             # Add the label with its corrections and withdrawals. They share its `key`, but have
             # another `gold_key` if the item's gold was edited in between.

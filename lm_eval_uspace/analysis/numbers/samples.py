@@ -123,7 +123,6 @@ def aurocs_within_questions(scope: Scope) -> dict[str, Interval]:
 
 def votes(scope: Scope) -> VoteResults | None:
     """Return the accuracy of each method, or None if the answers do not allow a vote."""
-    # A vote needs several sampled seeds, and a prediction in nearly every right answer.
     if scope.lacks_many_answers or not can_vote(scope.cells):
         return None
     # If only some answers are labelled, `on_shared_sample` picks one random sample of items for all
@@ -170,7 +169,7 @@ def _pivot(rows: pd.DataFrame, values: pd.Series | NDArray, blank: object) -> ND
 
 def _question_numbers(rows: pd.DataFrame) -> Ints | None:
     """Return [items] the number of each item's question, or None if no question repeats."""
-    # An item's answers share their question, so one row for each item is enough.
+    # An item's question is read from the row of its last answer.
     row_per_item = rows.drop_duplicates(_ITEM, keep="last").sort_values(_ITEM)
     pairs = zip(row_per_item[columns.QUESTION], row_per_item[columns.MATCHED_ID], strict=True)
     # `question` is "" if it is not known. The item is then treated as a separate question.
@@ -214,7 +213,10 @@ def _gather_samples(scope: Scope, rows: pd.DataFrame) -> _Samples:
         # information from outside the group of k.
         if has_enough_values and not is_constant and name != DISAGREEMENT:
             scores[name] = _pivot(rows, values, blank=np.nan)
-    is_right = (rows[columns.STATUS] == columns.SCORED) & ~rows[columns.WRONG]
+    # Answers outside the labelled sample can have a verdict too. `_usable_answers` excludes their
+    # items from the vote.
+    has_verdict = rows[columns.STATUS] == columns.SCORED
+    is_right = has_verdict & ~rows[columns.WRONG]
     return _Samples(
         predictions=_pivot(rows, codes, blank=_NO_PREDICTION),
         right=_pivot(rows, is_right, blank=False),
@@ -237,8 +239,9 @@ def _count_votes(scope: Scope, samples: _Samples, counts: Ints) -> VoteResults:
     accuracy = dict(zip(item_accuracies, map(without_zero_width, intervals), strict=True))
 
     half_of_the_items = np.count_nonzero(counts) / 2
+    sizes_that_half_reach = [size for size in sizes if (counts >= size).sum() >= half_of_the_items]
     # k is at least 2, however few items reach it, because all methods agree on a group of one.
-    k = max(size for size in sizes if size == 2 or (counts >= size).sum() >= half_of_the_items)
+    k = max([2, *sizes_that_half_reach])
     methods = [method for method in by_size[k] if method != MAJORITY]
     has_score_besides_length = len(samples.scores) > 1
     if has_score_besides_length:  # Length is then only a rival with which `best` is compared.

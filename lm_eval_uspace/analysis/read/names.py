@@ -118,8 +118,8 @@ def _task_names(task: str, cells: list[RawCell]) -> dict[RawCell, str]:
     files = _short_paths([_stored(cell).file() for cell in latest_cells])
     names: dict[RawCell, str] = {}
     for family, file, latest in zip(families, files, latest_cells, strict=True):
-        # If two files have the same name and their folders are unknown, a hash distinguishes them,
-        # as in `1a2b3c4d/quiz.csv`.
+        # Two different files can get the same short path, such as `quiz.csv`. A hash then takes the
+        # place of the folder, as in `1a2b3c4d/quiz.csv`.
         if files.count(file) > 1:
             file = f"{hashes[latest][:_TAG_LENGTH]}/{file}"
         name = f"{task} ({file})" if len(families) > 1 else task
@@ -178,27 +178,28 @@ def _is_related(first: Version, second: Version) -> bool:
     # `file()` is the empty `Path()` for a task such as gsm8k, which reads no file of the user's.
     # All versions of such a task are related.
     has_no_file = Path() in (first_files | second_files)
-    # A relative path, such as a bare file name, could mean two different files.
+    # Older releases stored only the file's name, which two different files can share.
     share_a_path = any(file.is_absolute() for file in first_files & second_files)
     if has_no_file or share_a_path:
         return True
-    first_questions, second_questions = _questions(first), _questions(second)
+    first_questions, second_questions = _question_keys(first), _question_keys(second)
     # They must share over half of the larger version's questions. Half of the smaller version is
     # not enough: a small file with questions from two unrelated files would then link those two.
     larger = max(len(first_questions), len(second_questions))
     return 2 * len(first_questions & second_questions) > larger
 
 
-def _questions(version: Version) -> set[str]:
-    """Return the keys of the version's known questions. An unknown question has an empty key."""
-    return {key for cell in version for key in cell.rows[columns.QUESTION] if key != ""}
+def _question_keys(version: Version) -> set[str]:
+    """Return a text that identifies each of the version's questions, normally its hash."""
+    keys = {question for cell in version for question in cell.rows[columns.QUESTION]}
+    return keys - {""}  # The row of a request that broke off has no question.
 
 
 def _short_paths(files: list[Path]) -> list[str]:
     """Return the paths without the folders that all have in common.
 
-    If any path is relative or on another drive (its `anchor`), there is no common folder. Only the
-    file names are then returned.
+    If any path is relative, or if the paths are on different drives (their `anchor`), there is no
+    common folder. Only the file names are then returned.
     """
     if not all(file.is_absolute() and file.anchor == files[0].anchor for file in files):
         return [file.name for file in files]

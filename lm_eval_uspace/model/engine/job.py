@@ -23,7 +23,8 @@ SIGNALS_PER_TOKEN = 4
 # A token's coordinates are its hidden state's projections on the four directions of the basis.
 COORDINATES_PER_TOKEN = 4
 # With `lens=off` there is no basis. The engine then records coordinates along dummy directions, and
-# `Job.trace` replaces them with NaN. The trace stores this message as the reason.
+# `Job.trace` replaces them with NaN. The trace stores this message as the reason. It tells the user
+# that a rerun without `lens=off` adds the coordinates to the answers that are already generated.
 NO_LENS = "lens=off gives no basis. The same command without it adds one, and generates nothing"
 
 

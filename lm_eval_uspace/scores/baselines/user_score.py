@@ -85,10 +85,9 @@ class UserScore(ScoringMethod):
 
         current_values = {}
         for trace_ref, result in self.compute(trace_refs):
-            # `values` holds one number, or is empty if the trace has no score. Stored records have
-            # None in place of a missing or non-finite number.
-            is_defined = len(result.values) > 0 and math.isfinite(result.values[0])
-            current_values[trace_ref.item.id] = result.values[0] if is_defined else None
+            value = result.values[0] if len(result.values) > 0 else math.nan
+            # Stored records have None in place of a missing or non-finite number.
+            current_values[trace_ref.item.id] = value if math.isfinite(value) else None
         return current_values != stored_values
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
@@ -194,8 +193,7 @@ def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collect
     if not definitions:
         return
 
-    # Do not filter out truncated answers. `auroc_all`, the AUROC that includes failed answers,
-    # needs their values.
+    # Failed answers, such as truncated ones, are scored too, because `auroc_all` includes them.
     trace_refs = [TraceRef.from_trace(cell, cell.read(item_id)) for item_id in item_ids]
     scores_to_compute: dict[TraceRef, list[Score]] = {}
     signals_to_replay = set()
@@ -221,11 +219,11 @@ def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collect
                     _store_value(stored_by_name[name], trace_ref, value)
                 bar.finish_one()
 
-    # Make reports show these versions of the formulas. A score that is new to the cell stays hidden
-    # until at least one item has a stored result.
-    for stored in stored_by_name.values():
-        if stored.method in added_names or stored.records():
-            stored.make_current()  # Writes `current.json`, which tells reports the version to read.
+    for name, stored in stored_by_name.items():
+        is_new_to_cell = name not in added_names
+        if is_new_to_cell and not stored.records():
+            continue  # Do not add a score without any results to the report.
+        stored.make_current()  # Reports now read this version of the formula, and no earlier one.
 
 
 def _store_value(stored: StoredScore, trace_ref: TraceRef, value: float) -> None:

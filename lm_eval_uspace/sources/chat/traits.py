@@ -1,8 +1,7 @@
 """A server's traits (which request fields it supports), and the fields to send it as a result.
 
 `ServerProbe` finds the traits by sending trial requests, and a run's manifest stores them. They are
-used to make the server sample as the run's settings say. `ServerTraits.servers_own` lists the
-sampling options for which that is not possible.
+used to make the server sample as the run's settings say, as far as the server allows.
 """
 
 from dataclasses import dataclass, field
@@ -70,9 +69,9 @@ class ServerTraits:
         return self.neutral is not None
 
     def request_fields(self, thinking: bool | None) -> Json | None:
-        """Return the `neutral` fields and the thinking switch, or None for an unprobed server.
+        """Return the fields that all of a run's requests share, or None for an unprobed server.
 
-        A run stores the result in its settings, as `GenerationSettings.request_fields`.
+        These are the `neutral` fields and the thinking switch.
         """
         if self.neutral is None:
             return None
@@ -86,7 +85,7 @@ class ServerTraits:
         return THINKING_SWITCHES[self.switch][bool(thinking)] if self.switch else {}
 
     def servers_own(self, sampling: Sampling) -> list[str] | None:
-        """Return the sampling options for which the server uses its own value, and not ours.
+        """Return the sampling options that keep the server's own value, whatever we send.
 
         These are the options that the server refuses or ignores, except for the cut-offs in a
         greedy run. If there are none, the result is None, which is what the run's settings store.
@@ -103,10 +102,11 @@ class ServerTraits:
         return names or None
 
     def fields(self, generation: GenerationSettings, budget: int, more: Json) -> Json:
-        """Return the fields for one request, without any that the server refuses.
+        """Return the complete fields for one request, without any that the server refuses.
 
         Args:
-            generation: The run's settings for generating, such as its temperature.
+            generation: The run's settings for generating. They hold its sampling options, and a
+                stored copy of the `neutral` fields and the thinking switch.
             budget: The most tokens to generate.
             more: Further request fields, which override all the others.
         """
