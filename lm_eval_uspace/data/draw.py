@@ -4,8 +4,8 @@ There are three: which items are drawn from a benchmark, the order in which a ta
 and the seed from which each answer is sampled.
 
 An answer's seed is derived in two steps. If a task is answered several times, `sample_seed` gives
-each repetition (a *sample*) a separate seed, and thus a separate cell. `random_stream_seed` then
-combines the cell's seed with the task and the item.
+each repetition a separate seed, and thus a separate cell. `random_stream_seed` then combines the
+cell's seed with the task and the item.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ _PAPER_SEED = 42
 _SEED_HEX_DIGITS = 15
 """Fifteen hexadecimal digits are 60 bits, which fit a signed 64-bit seed."""
 _MOST_SAMPLES = 10_000
-"""The factor by which `sample_seed` multiplies a seed, leaving room for this many samples."""
+"""The factor by which `sample_seed` multiplies a seed, leaving room for this many repetitions."""
 _REPLACEMENT_FOR_SEED_ZERO = 10_000
 """An arbitrary number that users are unlikely to choose as a seed."""
 
@@ -81,15 +81,15 @@ def shuffle_key(item_id: str) -> bytes:
 
 
 def sample_seed(seed: int, sample: int) -> int:
-    """Return the seed under which one of several samples of a question is stored.
+    """Return the cell's seed for one repetition of a task. `sample` is the repetition's number.
 
-    A run stores one answer for each item and seed, so each sample needs a seed of its own. Sample 0
-    has the run's seed, and the others append their number as four more digits: 7, 70001, 70002.
-    With plain counting (7, 8, 9), a run with seed 7 would share samples with a run with seed 8.
+    A run stores one answer for each item and seed, so each repetition needs a seed of its own.
+    Repetition 0 keeps `seed`, and the others append their number as four digits: 7, 70001, 70002.
+    With plain counting (7, 8, 9), a run with seed 7 would share answers with a run with seed 8.
     """
     if sample == 0:
         return seed
-    # With seed 0, sample 7 would get the seed 7, which another run may well use. With the
+    # With seed 0, repetition 7 would get the seed 7, which another run may well use. With the
     # replacement, it gets 100000007.
     leading_digits = _REPLACEMENT_FOR_SEED_ZERO if seed == 0 else seed
     return leading_digits * _MOST_SAMPLES + sample
@@ -101,11 +101,11 @@ def random_stream_seed(seed: int, task: str, item_id: str, sample: int | str = 0
     The result does not depend on the batch, the process or the order of the items.
 
     Args:
-        seed: The cell's seed. It already differs between the repetitions of a task.
+        seed: The cell's seed.
         task: The task's name.
         item_id: The item's id.
-        sample: 0 for the answer that the cell stores, in any repetition. An extra answer, such as
-            one that a baseline needs, has another value, such as "sample-3".
+        sample: A key that gives the same item further, independent seeds. The cell's own answer
+            always uses 0. An extra answer for a baseline uses a text such as "sample-3".
     """
     # `digest` is the SHA-256 of the list as JSON.
     hex_digest = digest([seed, task, item_id, sample])

@@ -21,7 +21,10 @@ from lm_eval_uspace.matching.stance import Stance
 NO_GOLD_REASON = "contains no gold"
 """The reason given for a short answer in which no gold was found."""
 ECHO_REASON = "only repeats an alias from the question"
-"""The reason given for a short answer that contains a gold only because the question does."""
+"""The reason given for a short answer that contains a gold only because the question does.
+
+Despite its wording, this reason is given for the main gold as well as for an alias.
+"""
 COPIED_PASSAGE_REASON = "copies most of the passage"
 """The reason given for a short answer that contains a gold only because the passage does."""
 
@@ -70,14 +73,14 @@ def _decide_phrase(text: str, golds: list[str], question: SplitQuestion) -> _Dec
     ]
     if not contained:
         # The answer only repeats words of the question, which is normally wrong. But a long
-        # question may include an undetected passage, and quoting the main gold from a passage is a
-        # valid answer. This allowance is made for the main gold only, and not for an alias.
+        # question may include an undetected passage, from which a right answer may quote the main
+        # gold.
         if has_main_gold and passages.is_as_long_as_passage(question.asking_text):
             return None, "repeats the gold from a question that may hold its passage"
         return False, ECHO_REASON
 
-    # If the answer copies most of the passage, the gold must occur outside the copied sentences.
-    # A copy is sure to contain the gold, so by itself it leaves the answer undecided.
+    # If the answer copies most of the passage, only the text outside the copy is graded. The copy
+    # would contain the gold whether or not the model knew the answer.
     text = passages.without_copied_passage(text, question.passage)
     contained = phrases.golds_in(text, contained)
     if not contained:

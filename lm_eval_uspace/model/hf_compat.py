@@ -58,8 +58,8 @@ def builtin_task_setup(
     )
     if sampling.temperature < 0 or not 0 < sampling.top_p <= 1 or budget < 1:
         raise UspaceError(f"The generation settings {gen_kwargs} are not valid.")
-    # We render no template here, so `template_args` holds no template variables. It records how the
-    # prompts were made, starting with whether the tokenizer adds a beginning-of-sequence token.
+    # For a built-in task, `template_args` only records how lm-eval makes the prompts. This includes
+    # whether the tokenizer adds a beginning-of-sequence token.
     template_args = {"add_bos_token": spec.load_args.get("add_bos_token")}
     if templated:
         # lm-eval applies the template itself. We store the template's hash only for the run's
@@ -121,27 +121,37 @@ def builtin_task_marker(
     if not templated:
         return _marker_without_template(spec)
     chat = replace(builtin_task_formatter(spec), system=system)
-    options = spec.options
-    switch = thinking_switch(chat)
-    if switch:
-        # `chat` has the switch as `hf` has it: at the user's value, or else at the template's
-        # default. The switch is already on if turning it on does not change a prompt.
-        dummy_question = "?"
-        switched_on_chat = with_switch(chat, switch, on=True)
-        is_already_on = chat.render(dummy_question) == switched_on_chat.render(dummy_question)
-        if is_already_on:
-            # With None, `detect_thinking` follows the switch if the user has set it. Otherwise it
-            # reads the prompt, in which a system instruction may still turn thinking off.
-            options = replace(options, thinking=None)
-        else:
-            # Without an explicit False, `detect_thinking` could turn the switch on.
-            options = replace(options, thinking=False)
-    _, marker = detect_thinking(chat, options)
+    marker = _marker_with_template(chat, spec)
     if marker and begun and not ends_in_thinking(prompt, marker):
         # The prompt has begun the answer itself, with no thinking block open. The model just
         # continues that answer, and does not think.
         return None
     return marker
+
+
+def _marker_with_template(chat: ChatFormatter, spec: ModelSpec) -> ThinkingMarker | None:
+    """Return the marker for the prompts that `chat` renders, or None if the model does not think.
+
+    If the template has a switch, its position in `chat` overrules `spec.options.thinking`.
+    """
+    switch = thinking_switch(chat)
+    if not switch:
+        thinks = spec.options.thinking
+    elif _is_switched_on(chat, switch):
+        # Leave the decision to `detect_thinking`. A switch that is on by default does not prove
+        # that the model thinks, because a system instruction can still turn thinking off.
+        thinks = None
+    else:
+        thinks = False  # With None, `detect_thinking` could turn the switch on.
+    _, marker = detect_thinking(chat, replace(spec.options, thinking=thinks))
+    return marker
+
+
+def _is_switched_on(chat: ChatFormatter, switch: str) -> bool:
+    """Return whether `chat` renders the same prompt as it would with the switch turned on."""
+    dummy_question = "?"
+    switched_on_chat = with_switch(chat, switch, on=True)
+    return chat.render(dummy_question) == switched_on_chat.render(dummy_question)
 
 
 def _marker_without_template(spec: ModelSpec) -> ThinkingMarker | None:

@@ -150,9 +150,10 @@ def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[
     for subject, group in zip(subjects, groups, strict=True):
         by_outcome = Counter(map(outcome_clause, group))  # Such as {"beats Length": 5}.
         clauses = [f"{outcome} in {count:,}" for outcome, count in by_outcome.most_common()]
-        model_count = f"{len(group):,} of {count_with_noun(scopes)}"
         if len(group) == len(scopes):
             model_count = f"all {count_with_noun(scopes)}"
+        else:
+            model_count = f"{len(group):,} of {count_with_noun(scopes)}"
         if len(by_outcome) == 1:
             (outcome,) = by_outcome
             yield f"{subject} is the score tested in {model_count}, and {outcome} there."
@@ -171,14 +172,14 @@ def _table_scores(
     ]
     # `--compare` can name a fitted or constant score, which is not in `ranked`.
     candidates = list(dict.fromkeys(["length", *ranked, *compared]))
+    # `selected` holds the scores that `--show` lists. Without that flag, it holds all scores except
+    # those whose values duplicate another score's.
+    selected, _caption_sentences = side_by_side_rows(scopes)
     if analysis.show is None:
-        # A score whose values duplicate another score's gets a row only if it is compared.
-        distinct, _caption_sentences = side_by_side_rows(scopes)
-        wanted = [name for name in candidates if name in distinct or name in compared]
-    else:
-        wanted, _caption_sentences = side_by_side_rows(scopes)  # It applies `--show`.
+        # Use the order of `candidates`, and give a compared score a row even if it is a duplicate.
+        selected = [name for name in candidates if name in selected or name in compared]
     # Limit the table's length by dropping scores from the end, but keep every compared score.
-    shown = cut_to_first_screen(wanted, compared)
+    shown = cut_to_first_screen(selected, compared)
     return shown, len(candidates) - len(shown)
 
 
@@ -197,9 +198,8 @@ def _table(
         for measure in measures.values():
             values = [measure(scope, name).value for scope in with_score]
             spread = value_range(values)
-            row.append(
-                TableEntry(percent(median_ignoring_nan(values)), f"({spread})" if spread else "")
-            )
+            median = median_ignoring_nan(values)
+            row.append(TableEntry(percent(median), f"({spread})" if spread else ""))
         rows.append([*row, TableEntry(f"{len(with_score):,}")])
     caption = (
         "In percent, with the lowest and the highest value in parentheses. 50 is chance. A "

@@ -139,7 +139,7 @@ class ServerChecks:
         token count of a long prompt reveals the context length. Older releases cut it to that
         length minus one token, and newer ones to about half of it.
         """
-        # The probe records this set of ignored fields only for Ollama.
+        # When the probe recognises Ollama, it adds `OLLAMA_IGNORES` to the ignored fields.
         is_ollama = all(name in self._traits.ignored for name in OLLAMA_IGNORES)
         if not is_ollama:
             return None
@@ -148,10 +148,10 @@ class ServerChecks:
         was_cut = 0 < tokens_read < tokens_sent
         if not was_cut:
             return None
-        # To tell the releases apart, send one token more than was just read. An older release cuts
-        # this prompt again. A newer one reads all of it, since it fills only half the context.
-        cuts_to_half = self._tokens_read(tokens_read + 1) > tokens_read
-        return window_from_half(tokens_read) if cuts_to_half else tokens_read + 1
+        # To tell the releases apart, send a prompt of `tokens_read + 1` tokens. That prompt is too
+        # long for an older release, but fills only about half the context of a newer one.
+        is_newer_release = self._tokens_read(tokens_read + 1) > tokens_read
+        return window_from_half(tokens_read) if is_newer_release else tokens_read + 1
 
     def _tokens_read(self, tokens_sent: int) -> int:
         """Send a prompt of this length, and return the server's count, or 0 if it gives none."""
@@ -181,9 +181,8 @@ class ServerChecks:
         if closed and 0 < prompt_length < (closed.prompt_length or 0):
             return True
 
-        # Sign 2: we ask for a contradiction, to continue the turn and also to open a new one. A
-        # server that refuses this knows the fields. llama.cpp always continues, so it shows this
-        # sign but not sign 1.
+        # Sign 2: the server refuses a request to both continue the turn and open a new one, so it
+        # must know the fields. This detects llama.cpp, which always continues and so lacks sign 1.
         contradictory_fields = CONTINUE_MESSAGE_FIELDS | {"add_generation_prompt": True}
         if self._try_answer_start(contradictory_fields) is None:
             return True

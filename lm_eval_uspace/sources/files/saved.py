@@ -100,7 +100,7 @@ class SavedAnswers:
     """The task. Its `items` are loaded only for our own tasks, and are empty for any other."""
     seed: int
     sample: int = 0
-    """If the files answer a question several times, which answer is here: 0 for the first."""
+    """The number of the repetition, counted from 0, if the files answer a question repeatedly."""
     file: Path | None = None
     """The file that the completions were read from. None once several files have been merged."""
     answers: list[SpooledAnswer] = field(default_factory=list)
@@ -113,10 +113,9 @@ class SavedAnswers:
     is_batch: bool = False
     """Whether the answers came from a batch API, whose failed requests may be in another file."""
     batch_ids: set[str] = field(default_factory=set)
-    """The ids of all items that the files mention for this run and seed, answered or not.
+    """The id of every item that has an answer or a failed request, in any sample of this seed.
 
-    The set covers all values of `sample`, and not only this one. If one of the task's items is not
-    in the set, the batch API may have lost its request.
+    The import uses these item ids to detect requests that a batch API has lost.
     """
     request: RequestSettings | None = None
     """The settings that all the requests share, or None if the files hold no requests."""
@@ -176,9 +175,9 @@ def answer_key(answer: ItemCompletion) -> str:
     """
     completion = answer.completion
     token_ids = list(completion.token_ids or ())
-    # Log-probabilities may be placeholders if they are all 0 and the server listed no alternative
-    # to the first token. One import may keep such zeros, and another may set them to None (see
-    # `trusts_zeros`). We always hash them as None, so that the answer has the same hash in both.
+    # Log-probabilities that are all 0 may be a server's placeholders. One import may keep them, and
+    # another may set them to None (see `trusts_zeros`). We always hash possible placeholders as
+    # None, so that the answer has the same hash in both imports.
     are_zero_or_absent = not any(completion.logprob or ())
     # `first_top` lists the likeliest candidates for the first token, including the generated one.
     lists_no_alternative = len(completion.first_top) <= 1
