@@ -106,19 +106,19 @@ class Section:
     """Whether the terminal prints this section. By default, only the report's files have it."""
     tex_tables: Sequence[ReportTable] = ()
     """The section's tables for tables.tex, which must be narrow enough to print."""
-    needs_table: bool = True
+    text_is_intro: bool = True
     """If False, a top-level section is shown even if it has only `text`. See `is_empty`."""
 
     @property
     def is_empty(self) -> bool:
         """Whether a top-level section has no results, and is therefore left out of the report.
 
-        Only tables and subsections count as results, plus `text` if `needs_table` is False.
+        Only tables and subsections count as results, plus `text` if `text_is_intro` is False.
         Subsections are not tested with this property: `shown_parts` selects them.
         """
         if self.tables or self.parts:
             return False
-        if self.needs_table:
+        if self.text_is_intro:
             return True
         return not self.text
 

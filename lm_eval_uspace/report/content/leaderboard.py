@@ -70,8 +70,8 @@ def _section(analysis: Analysis) -> Section:
             "Accuracy", _HEADER, accuracy_rows, _CAPTION, text_columns=3, in_terminal=True
         )
         tables.insert(0, accuracy_table)
-    # `needs_table=False` keeps the section in the report even if it has only text.
-    return Section("Beside the leaderboard", text, tables, in_terminal=True, needs_table=False)
+    # `text_is_intro=False` keeps the section in the report even if it has only text.
+    return Section("Beside the leaderboard", text, tables, in_terminal=True, text_is_intro=False)
 
 
 def _is_same_model(builtin: LeaderboardResult, scope: Scope) -> bool:
