@@ -1,8 +1,8 @@
 """Test whether the labelled answers of a partly labelled cell are as good as a random sample.
 
 The sample is biased if an uncertainty score predicts which answers have a label. Labels that were
-inherited from other runs or seeds can also bias the sample (see `LabelOrigins`). `counting.py` uses
-the result to decide whether the labelled answers can represent the whole cell.
+inherited from other runs or seeds can also bias the sample (see `LabelOrigins`). A biased sample
+cannot represent the whole cell.
 """
 
 import math
@@ -54,14 +54,16 @@ def find_label_bias(
             neither mask.
         alpha: The significance level of all the tests together.
     """
-    # If every label is inherited, the sample is biased without any test. The predictor
-    # `is_inherited` below could miss this case, because a few labels give no significant result.
+    # If every label is inherited, the sample is biased. The test below could miss this case,
+    # because a few labels give no significant result.
     if origins and origins.from_other_run[labelled].all():
         return "all their labels were inherited from another run"
     # Each predictor is an array with one value per row. Its key is the message that is returned if
     # those values predict which rows are labelled.
     predictors: dict[str, Floats] = {}
     if origins:
+        # Only a labelled row can have an inherited label, so this predictor in effect tests the
+        # share of labels that are inherited. For example, a share of 20% gives an AUROC of 0.6.
         is_inherited = origins.from_other_run.astype(float)
         predictors["many labels were inherited from another run"] = is_inherited
         repeats = origins.repeats.astype(float)
@@ -90,8 +92,8 @@ def _first_significant_predictor(
     for reason, (gap, standard_error) in gaps_and_errors.items():
         alpha_per_test = alpha / len(gaps_and_errors)
         # `ndtri` is the quantile function of the standard normal. The test is two-sided.
-        half_width = ndtri(1 - alpha_per_test / 2) * standard_error
-        if abs(gap) > max(_HARMLESS_AUROC_GAP, half_width):
+        significant_gap = ndtri(1 - alpha_per_test / 2) * standard_error
+        if abs(gap) > max(_HARMLESS_AUROC_GAP, significant_gap):
             return reason
     return ""
 

@@ -1,7 +1,7 @@
 """The results that `uspace score` and `uspace study` add to a cell.
 
-A *method* is a baseline, a study or a user's formula. It can be run under several sets of settings,
-and each set gets a folder in the cell that is named by the hash of those settings:
+A *method* is a baseline, a study or a user's formula. It can be run with different settings. The
+cell has a folder for each choice of settings, and the folder's name is a hash of them:
 
     <root>/<method>/<hash>/method.json        the settings, the names of the scores and their cost
     <root>/<method>/<hash>/items/*.json       one item's values under those settings
@@ -92,6 +92,6 @@ def stored_scores(cell: Cell, root: str = ADDED_SCORES_FOLDER) -> list[StoredSco
         method = path.parent.name
         # Skip a stray copy such as `p_true (copy)`. A real method's name is a Python identifier.
         if method.isidentifier():
-            # The file has `scores`, `settings` and `cost`, as `StoredScore.start` wrote them.
+            # The file has `scores`, `settings` and `cost`, as `make_current` wrote them.
             methods.append(StoredScore(cell, method, root=root, **read_json(path)))
     return methods

@@ -178,24 +178,26 @@ def _why_no_difference(
     scope: Scope, pair: ScorePair, series: dict[ScoredCell, BootstrapSeries], difference: float
 ) -> str | None:
     """Return why not even the difference can be reported, or None if it can."""
-    some_cell_has_both = bool(series)
-    # `scope.scores` lists only the scores that every model and task of the scope has.
-    absent_somewhere = [name for name in pair.names if name not in scope.scores]
-    constant = [name for name in pair.names if name in scope.constant_scores]
     if scope.lacks_many_answers:
         return describe_lacking_answers(scope.cells)
-    if some_cell_has_both and absent_somewhere:
-        return f"not every model and task has {absent_somewhere[0]}"
-    if constant:
-        return f"{constant[0]} is constant"
-    if np.isnan(difference):
-        return _why_undefined(series, pair)
-    return None
 
+    # `series` has an entry for each cell that has both scores. Their mean must not stand for the
+    # whole scope if a model or task is missing from it.
+    if series:
+        scores_of_every_model_and_task = scope.scores
+        for name in pair.names:
+            if name not in scores_of_every_model_and_task:
+                return f"not every model and task has {name}"
 
-def _why_undefined(series: dict[ScoredCell, BootstrapSeries], pair: ScorePair) -> str:
-    for cell, difference in series.items():
-        if np.isnan(difference.values[0]):
+    for name in pair.names:
+        if name in scope.constant_scores:
+            return f"{name} is constant"
+
+    if not np.isnan(difference):
+        return None
+    for cell, cell_series in series.items():
+        cell_difference = cell_series.values[0]
+        if np.isnan(cell_difference):
             return why_undefined(cell.wrong[cell.scored_rows_with(*pair.names)], pair.metric)
     return "no scored item has both scores"
 
@@ -288,10 +290,9 @@ def _worst_case_values(cell: ScoredCell, newly_scored: np.ndarray, recheck: _Rec
 
     Both values are NaN for an answer that is not scored, or that still lacks one of the scores.
     """
-    # The best possible score is highest on every wrong answer. The verdict "better" favours the
-    # first score, so that score is filled with the worst values, and the second with the best.
-    best = np.where(cell.wrong, np.inf, -np.inf)
+    best = np.where(cell.wrong, np.inf, -np.inf)  # A perfect score ranks wrong answers highest.
     worst = -best
+    # "better" favours the first score, so that score gets the worst values and the second the best.
     fills_by_verdict = {"better": (worst, best), "worse": (best, worst)}
     first_fill, second_fill = fills_by_verdict.get(recheck.verdict, (np.nan, np.nan))
     pair_values = []
@@ -305,11 +306,12 @@ def _worst_case_values(cell: ScoredCell, newly_scored: np.ndarray, recheck: _Rec
 def _values_to_measure(cell: ScoredCell, score: str, metric: str) -> Floats:
     """Return the values of a score from which a metric is computed.
 
-    These are normally the score's own values. A fitted score that is not clearly better than chance
-    uses its *aligned* values instead, which `folds.py` computes and explains. There is one set of
-    them for raw metrics, and one for length-controlled metrics.
+    These are normally the score's own values. A fitted score, however, comes from a separate fit
+    for each cross-validation fold, so one fold's values can be higher overall than another's. Such
+    offsets are negligible for a good score, but distort the metric of a score near chance. Only for
+    the latter does the cell also hold values without the offsets, and these are returned instead.
 
     `Resampler.score_series` makes the same choice, and the two must agree.
     """
-    aligned = cell.aligned_column(score, controlled=is_controlled(metric))
-    return cell.scores[score] if aligned is None else aligned
+    without_fold_offsets = cell.aligned_column(score, controlled=is_controlled(metric))
+    return cell.scores[score] if without_fold_offsets is None else without_fold_offsets

@@ -107,20 +107,13 @@ class Section:
     tex_tables: Sequence[ReportTable] = ()
     """The section's tables for tables.tex, which must be narrow enough to print."""
     text_is_intro: bool = True
-    """If False, a top-level section is shown even if it has only `text`. See `is_empty`."""
+    """True if `text` only introduces the results, and False if it is itself a result."""
 
     @property
     def is_empty(self) -> bool:
-        """Whether a top-level section has no results, and is therefore left out of the report.
-
-        Only tables and subsections count as results, plus `text` if `text_is_intro` is False.
-        Subsections are not tested with this property: `shown_parts` selects them.
-        """
-        if self.tables or self.parts:
-            return False
-        if self.text_is_intro:
-            return True
-        return not self.text
+        """Whether a top-level section has no results, and is therefore left out of the report."""
+        has_result_in_text = bool(self.text) and not self.text_is_intro
+        return not (self.tables or self.parts or has_result_in_text)
 
     @property
     def shown_parts(self) -> list["Section"]:
@@ -156,7 +149,7 @@ class Headline:
     gap: str
     """The difference between those two scores, with its interval, or why it is undefined."""
     key_questions: Sequence[KeyQuestion]
-    """Questions with their answers, such as which score is best, or if the run can be trusted."""
+    """Questions with their answers, such as which score is best."""
     findings: Sequence[str]
     """Sentences that state the scope's results in full."""
     commands: Sequence[str]
@@ -177,10 +170,7 @@ class Document:
     overview: ReportTable | None
     """Each model's leading scores. None if there are too many models, or if none has an AUROC."""
     chart: Plot | None
-    """A chart that replaces `overview` on the page, or None if there are several headlines.
-
-    Only the page shows it, so its `figure` is None.
-    """
+    """A chart that the page shows in place of `overview`. None if there are several headlines."""
     sources: Sequence[str]
     """For each model, a sentence on where its numbers came from."""
     terms: Mapping[str, GlossaryTerm]

@@ -64,7 +64,6 @@ _ANSWER_METRICS = {
 _SCORE_METRICS = ("auroc", "auroc_lc", BALANCED_AUROC)
 # With fewer shared items, a bootstrap interval is far too narrow.
 _FEWEST_ITEMS = 10
-_UNKNOWN_UNIT = ""
 
 
 def _side_by_side_section(analysis: Analysis) -> Section:
@@ -176,22 +175,18 @@ def _length_sentence(comparison: ModelComparison, task: str) -> str:
     gap = comparison.gaps[task].get((ANSWERS, MEAN_LENGTH))
     if gap is None:
         return "Their lengths cannot be compared, since some are in tokens and some in characters."
-    # A user's score table may not state whether its lengths are in tokens or in characters. The
-    # gap is then valid only if the table uses the same unit as the other answers. There is at
-    # most one known unit here, since two would have left `gap` as None.
-    known_units = comparison.length_units[task] - {_UNKNOWN_UNIT}
-    condition = ""
-    if known_units and _UNKNOWN_UNIT in comparison.length_units[task]:
-        condition = f", if the table's lengths are in {known_units.pop()} too"
-    return f"A minus B in mean length is {_gap_entry(gap, scale=1)}{condition}."
+    sentence = f"A minus B in mean length is {_gap_entry(gap, scale=1)}"
+    # Answers from a user's score table have the unit "" if the file does not state one. So with
+    # units such as {"tokens", ""}, the gap is valid only if that file counts tokens too.
+    units = comparison.length_units[task]
+    stated_units = [unit for unit in units if unit != ""]
+    if stated_units and "" in units:
+        return f"{sentence}, if the table's lengths are in {stated_units[0]} too."
+    return f"{sentence}."
 
 
 def _has_interval(gap: Interval) -> bool:
-    """Return whether the gap has bounds. They are NaN if there is too little data.
-
-    For example, the analysis removes an interval of zero width that rests on few items, since it
-    can arise by chance.
-    """
+    """Return whether the gap has bounds. They are NaN if there is too little data."""
     return not math.isnan(gap.low)
 
 
@@ -204,12 +199,9 @@ def _relation(gap: Interval) -> str:
     return "cannot be told apart from"
 
 
-def _as_fraction(value: float, scale: float) -> float:
-    """Prepare a value for `percent` and `format_interval`, so that they print `value * scale`.
-
-    Both functions multiply by 100, even for a value that is not a percentage, such as a length.
-    """
-    return value * scale / 100
+def _format_number(number: float, *, signed: bool = False) -> str:
+    """Format any number with the rounding of the report's percentages: 12.34 gives "12.3"."""
+    return percent(number / 100, signed=signed)
 
 
 def _gap_entry(gap: Interval, scale: float) -> TableEntry:
@@ -217,10 +209,9 @@ def _gap_entry(gap: Interval, scale: float) -> TableEntry:
 
     In a sentence, the entry prints as the value followed by its interval.
     """
-    value = _as_fraction(gap.value, scale)
-    low = _as_fraction(gap.low, scale)
-    high = _as_fraction(gap.high, scale)
-    return TableEntry(percent(value, signed=True), format_interval(low, high, signed=True))
+    # `format_interval` prints percentages, so it multiplies the bounds by 100 again.
+    bounds = format_interval(gap.low * scale / 100, gap.high * scale / 100, signed=True)
+    return TableEntry(_format_number(gap.value * scale, signed=True), bounds)
 
 
 def _paired_caption(comparison: ModelComparison) -> str:
@@ -240,7 +231,7 @@ def _answers_table(comparison: ModelComparison, task: str, all_answers: str) -> 
             continue
         row = [TableEntry(label.format(all_answers=all_answers.lower()))]
         for value in comparison.model_values[task][ANSWERS, metric]:
-            row.append(TableEntry(percent(_as_fraction(value, scale))))
+            row.append(TableEntry(_format_number(value * scale)))
         row.append(_gap_entry(gaps[ANSWERS, metric], scale))
         rows.append(row)
     header = ["Result", "A", "B", "A minus B"]

@@ -2,8 +2,8 @@
 
 A *saved answer* is an answer in the files that are being imported. We cannot generate it again, so
 once imported it must never be overwritten, unless it is void. For each trace the cell therefore
-keeps an *import record*: an artifact whose key is a hash of the saved answer. A later import
-compares this hash to find out whether it brings the same answer again or a different one.
+keeps an *import record*: a file that is named after the item, and contains a hash of the saved
+answer. A later import compares this hash to find out whether it brings the same answer again.
 """
 
 from collections.abc import Callable
@@ -67,19 +67,18 @@ class ImportRecords(ReusePolicy):
             return True
 
         record = _import_record(cell, answer)
+        trace_was_imported = record.path.exists()
+        is_same_answer = bool(record.read())  # `read` checks the hash in the file.
         # `request.cell` is None only in the Python API's `ask`, which has no target cell.
         is_target_cell = request.cell is not None and cell.path == request.cell.path
-        # `read` returns None if the record is missing or was written for a different answer. The
-        # answer's hash does not cover the prompt, so the prompt must be compared as well.
-        is_same_answer = bool(record.read())
+        # The answer's hash does not cover the prompt, so the prompt must be compared as well.
         if is_same_answer and has_same_prompt:
             if request.cell and not is_target_cell:
                 _import_record(request.cell, answer).write(self._record_fields(answer.item.id))
             return True
-        was_imported = record.path.exists()  # True for the record of any saved answer.
         # Refuse only if the import would overwrite a real answer that was itself imported. A trace
         # in another cell is never overwritten. In all other cases, the saved answer is imported.
-        if is_target_cell and was_imported and trace_has_answer:
+        if is_target_cell and trace_was_imported and trace_has_answer:
             raise UspaceError(
                 f"{answer.where}: {cell.path} has another answer to item {answer.item.id}, "
                 "which is kept. Import this one with another --seed, or another run_dir in "
@@ -105,5 +104,9 @@ class ImportRecords(ReusePolicy):
 
 
 def _import_record(cell: Cell, answer: ItemCompletion) -> Artifact:
-    """Return the item's import record, keyed by this answer's hash. Its file need not exist."""
+    """Return the item's import record, whose file need not exist.
+
+    The file's path depends only on the cell and the item. `write` stores this answer's hash in the
+    file, and `read` returns None unless the file has that hash.
+    """
     return cell.artifact(IMPORT_RECORD_KIND, answer.item.id, answer_key(answer))
