@@ -202,7 +202,7 @@ def _store_labels(args: argparse.Namespace, runs: list[Run]) -> None:
         runs,
         store,
         encoding=args.encoding,
-        made_under=args.grading,
+        report_grading=args.grading,
         force=args.force,
     )
     for sentence in _describe_counts(counts):

@@ -76,7 +76,7 @@ def store_labels(
     store: VerdictStore,
     *,
     encoding: str | None = None,
-    made_under: str | None = None,
+    report_grading: str | None = None,
     force: bool = False,
 ) -> LabelCounts:
     """Store all the new labels in a file, or store nothing if any row is invalid.
@@ -86,7 +86,7 @@ def store_labels(
         runs: The runs whose answers it labels.
         store: The verdicts of those runs.
         encoding: The file's text encoding, such as `cp1252`. None for a Unicode file.
-        made_under: The `--grading` of the report that wrote the file, or None to assume the run's
+        report_grading: The `--grading` of the report that wrote the file, or None to assume the run's
             own rule. It matters only if the file lacks the column `reported`.
         force: Whether to treat the file as new, even if it was stored before.
 
@@ -101,7 +101,7 @@ def store_labels(
                 graders[cell] = Grader([cell], store)
     # A `NamedCell` adds the names of model, task and seed by which a row can refer to the cell.
     named_cells = [NamedCell(cell, runs) for cell in graders]
-    row_by_key = _read_rows(path, encoding, named_cells, _ReportVerdicts(graders, made_under))
+    row_by_key = _read_rows(path, encoding, named_cells, _ReportVerdicts(graders, report_grading))
 
     file_labels = {key: row.correct for key, row in row_by_key.items() if row.is_edited}
     label_file = LabelFile(path, file_labels, store)
@@ -194,17 +194,18 @@ def _store_row(
 class _ReportVerdicts:
     """Works out what a report wrote in `correct`, for a report's file that lacks `reported`.
 
-    We assume that the report used the rule that `made_under` names, or else the run's rule. If the
+    We assume that the report used the rule that `report_grading` names, or else the run's rule. If the
     report really used another rule, that rule's verdicts would be mistaken for a person's edits. So
     if the user named no rule, this class also checks whether another rule fits the rows better.
     """
 
-    def __init__(self, graders: dict[Cell, Grader], made_under: str | None) -> None:
+    def __init__(self, graders: dict[Cell, Grader], report_grading: str | None) -> None:
         self._graders = graders
-        self._is_rule_named = bool(made_under)
-        # `Grader` chooses `made_under` if that rule can grade the cell, and else the cell's rule.
+        self._is_rule_named = bool(report_grading)
+        # `Grader` chooses `report_grading` if that rule can grade the cell, and else the cell's rule.
         self._assumed_rules = {
-            cell: Grader([cell], grader.store, made_under).rule for cell, grader in graders.items()
+            cell: Grader([cell], grader.store, report_grading).rule
+            for cell, grader in graders.items()
         }
         # For each rule, how many more rows agree with it than with the assumed rule.
         self._lead_by_rule: Counter[str] = Counter()
