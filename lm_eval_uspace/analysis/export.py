@@ -20,6 +20,7 @@ import numpy as np
 import pandas as pd
 
 from lm_eval_uspace.analysis import columns, counting
+from lm_eval_uspace.analysis.cell import StoredAnswer
 from lm_eval_uspace.analysis.options import ReadingOptions
 from lm_eval_uspace.analysis.read.inputs import as_paths, read_inputs
 from lm_eval_uspace.analysis.read.table_questions import has_task_prefix
@@ -54,39 +55,48 @@ def load_answers(
     enable_log_output()
     options = ReadingOptions.from_keywords({"grading": grading})
     table = read_inputs(as_paths(paths), options).table.without_fitted(FITTED_SCORES)
-    # items.csv may have a column `question`, which holds question keys. Drop it, because this frame
-    # gets the readable text in `question`, and the keys in `question_key`.
-    frame = items_frame(table).drop(columns=columns.QUESTION, errors="ignore")
+    frame = items_frame(table)
+    # items.csv may have question keys in `question`. This frame has them in `question_key` instead.
+    frame = frame.drop(columns=columns.QUESTION, errors="ignore")
     frame["seed"] = seeds_as_numbers(frame["seed"])
     has_whole_lengths = frame["length"].notna().all() and (frame["length"] % 1 == 0).all()
     if has_whole_lengths:
         frame["length"] = frame["length"].astype(np.int64)
 
-    rows = table.rows
-    # Each row's `StoredAnswer`, or None if the row has no trace in a run folder.
-    stored = rows[columns.STORED_ANSWER].tolist()
-    if any(stored):
-        no_texts = (None,) * len(TEXT_COLUMNS)
-        texts = [answer.texts if answer else no_texts for answer in stored]
-        frame[list(TEXT_COLUMNS)] = pd.DataFrame(texts, dtype=object)
-    for cell in table.cells:
-        # A score table has no stored answers, so its question texts are recovered from the keys.
-        # `cell.questions` holds each row's key, or is None if the questions are unknown.
-        if cell.info.question_form == "text" and cell.questions:
-            question_texts = _question_texts(cell.task, cell.questions)
-            frame.loc[cell.rows.index, columns.QUESTION] = question_texts
-    # The column `question` holds texts in `frame`, but question keys in `rows`.
-    has_question_keys = (rows[columns.QUESTION] != "").any()
-    if has_question_keys:
+    _add_texts(frame, table)
+    question_keys = table.rows[columns.QUESTION]
+    if (question_keys != "").any():
         frame[columns.QUESTION_KEY] = _question_keys(table)
     # `table.infos` describes each cell. Its `unit` is "tokens" or "characters", if known. The unit
     # is exported even if all cells agree, since the user may join frames whose units differ.
     if any(info.unit for info in table.infos):
         frame[columns.LENGTH_UNIT] = _per_row(table, [info.unit for info in table.infos])
     if traces:
-        loaded = [answer.trace() if answer else None for answer in stored]
+        loaded = [answer.trace() if answer else None for answer in _stored_answers(table)]
         frame["trace"] = pd.Series(loaded, dtype=object)
     return frame
+
+
+def _stored_answers(table: AnswerTable) -> list[StoredAnswer | None]:
+    """Return each row's `StoredAnswer`, or None for a row that has no trace in a run folder."""
+    return list(table.rows[columns.STORED_ANSWER])
+
+
+def _add_texts(frame: pd.DataFrame, table: AnswerTable) -> None:
+    """Add the readable texts to `frame`, in the columns `question`, `gold` and `answer`.
+
+    A row from a run folder has all three texts. A row from a score table has at most the question,
+    which is recovered from its question key.
+    """
+    stored = _stored_answers(table)
+    if any(stored):
+        no_texts = (None,) * len(TEXT_COLUMNS)
+        texts = [answer.texts if answer else no_texts for answer in stored]
+        frame[list(TEXT_COLUMNS)] = pd.DataFrame(texts, dtype=object)
+    for cell in table.cells:
+        question_keys = cell.questions  # None if the cell's questions are unknown.
+        if question_keys and cell.info.question_form == "text":
+            frame.loc[cell.rows.index, "question"] = _question_texts(cell.task, question_keys)
 
 
 def items_frame(table: AnswerTable) -> pd.DataFrame:
@@ -124,18 +134,16 @@ def _round_trip_columns(table: AnswerTable) -> dict[str, pd.Series]:
     Each column is exported only if it is needed:
 
     - `matched_id`, if some row's matched id differs from its id.
-    - `question` (the question keys), if two rows of one cell ask the same question. Matching the
-      rows across cells needs no keys, because the matched ids already do that.
+    - `question` (the question keys), if two rows of one cell have the same key. Matching the rows
+      across cells needs no keys, because the matched ids already do that.
     - `why_ungraded`, if some answer is ungraded for a reason other than a missing label. A missing
       label is the reason that is assumed when the column is absent.
     - `length_unit`, if some cells count lengths in tokens and others in characters.
     """
     rows = table.rows
     exported = {}
-    repeats_a_question = any(
-        cell.questions and len(set(cell.questions)) < len(cell.rows) for cell in table.cells
-    )
-    if repeats_a_question:
+    keys_by_cell = [cell.questions for cell in table.cells if cell.questions]
+    if any(len(set(keys)) < len(keys) for keys in keys_by_cell):
         exported[columns.QUESTION] = rows[columns.QUESTION]
     if (rows[columns.MATCHED_ID] != rows[columns.ID]).any():
         exported[columns.MATCHED_ID] = rows[columns.MATCHED_ID]

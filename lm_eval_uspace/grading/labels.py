@@ -23,7 +23,7 @@ from lm_eval_uspace.grading.label_history import WITHDRAW
 from lm_eval_uspace.grading.label_rows import NamedCell, StoredAnswer, find_answer
 from lm_eval_uspace.grading.rules import JUDGE
 from lm_eval_uspace.store.cell import Cell
-from lm_eval_uspace.store.label import Place, label_key
+from lm_eval_uspace.store.label import Label, Place, label_key
 from lm_eval_uspace.store.label_files import LabelFile
 from lm_eval_uspace.store.run import Run
 from lm_eval_uspace.store.run_folder import RunFolder
@@ -86,8 +86,8 @@ def store_labels(
         runs: The runs whose answers it labels.
         store: The verdicts of those runs.
         encoding: The file's text encoding, such as `cp1252`. None for a Unicode file.
-        report_grading: The `--grading` of the report that wrote the file, or None to assume the run's
-            own rule. It matters only if the file lacks the column `reported`.
+        report_grading: The `--grading` of the report that wrote the file, or None to assume the
+            run's own rule. It matters only if the file lacks the column `reported`.
         force: Whether to treat the file as new, even if it was stored before.
 
     Raises:
@@ -160,16 +160,10 @@ def _store_row(
     if is_repeat and is_contradicted_by_label:
         counts.outdated += 1
         return
-    # A repeated row is stored again if it names a copy of the answer (a `Place`) that no label
-    # lists in `given_for`. Otherwise the report would take that copy's label as inherited from
-    # another run. Inherited labels suggest a biased sample, because right answers are identical
-    # across runs more often than wrong ones.
-    named_places = {Place.from_trace(*cell_and_trace) for cell_and_trace in answers}
-    listed_places = {place for label in history for place in label.given_for}
-    is_stored_already = is_repeat and named_places.issubset(listed_places)
+    is_stored_already = is_repeat and _were_all_labelled_directly(answers, history)
 
-    # The user can also withdraw an *unsettled* label. An older release stored such a label without
-    # its conversation or system instruction, so it may belong to this answer or to another.
+    # An *unsettled* label comes from an older release, which stored too little to identify its
+    # answer. It is not used and is not in `history`, but the user can still withdraw it.
     has_label = earlier_value is not None or bool(labels.unsettled(cell, trace))
     withdraws_nothing = row.correct is None and not has_label
     if is_stored_already or withdraws_nothing:
@@ -191,18 +185,28 @@ def _store_row(
         counts.contradicting += 1
 
 
+def _were_all_labelled_directly(answers: list[tuple[Cell, Trace]], history: list[Label]) -> bool:
+    """Return whether each copy of an answer was named by a label, and does not just share one.
+
+    If not, the row must be stored again. The report takes labels that are only shared from another
+    run as a sign of a biased sample, since right answers recur across runs more than wrong ones.
+    """
+    labelled_places = {place for label in history for place in label.given_for}
+    return all(Place.from_trace(cell, trace) in labelled_places for cell, trace in answers)
+
+
 class _ReportVerdicts:
     """Works out what a report wrote in `correct`, for a report's file that lacks `reported`.
 
-    We assume that the report used the rule that `report_grading` names, or else the run's rule. If the
-    report really used another rule, that rule's verdicts would be mistaken for a person's edits. So
-    if the user named no rule, this class also checks whether another rule fits the rows better.
+    We assume that the report used the rule that `report_grading` names, or else the run's rule. If
+    the report really used another rule, that rule's verdicts would be mistaken for a person's
+    edits. So if the user named no rule, this class also checks whether another rule fits better.
     """
 
     def __init__(self, graders: dict[Cell, Grader], report_grading: str | None) -> None:
         self._graders = graders
         self._is_rule_named = bool(report_grading)
-        # `Grader` chooses `report_grading` if that rule can grade the cell, and else the cell's rule.
+        # `Grader` chooses the named rule if it can grade the cell, and else the cell's own rule.
         self._assumed_rules = {
             cell: Grader([cell], grader.store, report_grading).rule
             for cell, grader in graders.items()

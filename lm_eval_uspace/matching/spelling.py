@@ -157,6 +157,11 @@ _REMOVE_TYPESETTING: list[_Step] = [
     (rf"(?:{TEXT_COMMAND}|\\mathit|\\mathbf)\{{ ?(e|i|\\pi) ?\}}|\{{\\rm ([ei])\}}", r" \1\2"),
 ]
 
+# The start of a subscript: "_", "_{", "_{\" or "_{\text{".
+_SUBSCRIPT_START = rf"_\{{? ?(?:\\|{TEXT_COMMAND}\{{)?"
+# The closing braces of a subscript that ends the left side of an equation.
+_SUBSCRIPT_END_BEFORE_EQUALS = r"\}*(?= ?=)"
+
 _GROUP_ARGUMENTS: list[_Step] = [
     # \sqrt(x+1) -> \sqrt{x+1}
     (rf"{_ROOT_OR_POWER} ?{_IN_BRACKETS}", r"\1{\2}"),
@@ -170,19 +175,17 @@ _GROUP_ARGUMENTS: list[_Step] = [
     # 3!^2 -> (3!)^2
     (rf"{_NUMBER_START}(\d+!)\^", r"(\1)^"),
     # f_{\max} = 3 -> f_{a} = 3, and f_{\min} = 3 -> f_{i} = 3, so that the parser sees an ordinary
-    # variable. Any two different letters would do. These are the middle letters of "max" and "min".
-    (
-        rf"_\{{? ?(?:\\|{TEXT_COMMAND}\{{)?"  # The subscript's start: _{ or _{\ or _{\text{
-        r"m(?:(a)x|(i)n)"  # Only one of the two groups matches.
-        r"\}*(?= ?=)",  # The closing braces, which an equals sign must follow.
-        r"_{\1\2}",
-    ),
+    # variable on the left side. Any two different letters would do.
+    (f"{_SUBSCRIPT_START}max{_SUBSCRIPT_END_BEFORE_EQUALS}", "_{a}"),
+    (f"{_SUBSCRIPT_START}min{_SUBSCRIPT_END_BEFORE_EQUALS}", "_{i}"),
 ]
 
 # A number that another number follows: the 1 in "1 2".
 _NUMBER_BEFORE_NUMBER = rf"{_NUMBER_START}\d+(?= \d)"
-# The end of a tuple that another tuple follows: the ", 2)" in "(1, 2)(3, 4)".
-_TUPLE_END_BEFORE_TUPLE = r",[^(),]+\)(?= ?\([^()]+,)"
+# A comma within the brackets tells a tuple from a factor such as (x + 1).
+_TUPLE_START = r"\([^()]+,"  # The "(3," in "(3, 4)".
+_TUPLE_END = r",[^(),]+\)"  # The ", 2)" in "(1, 2)".
+_TUPLE_END_BEFORE_TUPLE = rf"{_TUPLE_END}(?= ?{_TUPLE_START})"
 
 # The parser adds any two numbers that stand side by side, as if they were a mixed number. These
 # steps say what is meant instead: a real mixed number, a list or a product.

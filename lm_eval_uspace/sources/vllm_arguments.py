@@ -28,7 +28,7 @@ REPLAY_ARGS = (
     "parallelize", "max_memory_per_gpu", "max_cpu_memory", "offload_folder", "attn_implementation",
     "device_map", "use_kernels",
 )  # fmt: skip
-# Of the arguments that the replay gets, these go to vLLM too, so that both load the same files.
+# `vllm_defaults` copies these arguments from the replay to vLLM, so that both load the same files.
 SHARED_ARGS = ("revision", "trust_remote_code", "tokenizer")
 # We accept these arguments because lm-eval's `vllm` model does, but do not pass them on to vLLM.
 # `split_args` turns the two batch sizes into vLLM's `max_num_seqs`, and ignores the other three.
@@ -140,19 +140,24 @@ def visible_devices(device: str | None, args: Json) -> dict[str, str]:
         return {}
     device_type, _, index = str(device).partition(":")
     if device_type == "cuda" and index.isdigit() and gpu_count(args) == 1:
-        # `cuda:1` means the second of the GPUs that are visible to this process.
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")  # [""] if it is unset.
-        if int(index) < len(visible):  # The index is at least 1, since "cuda:0" returned above.
-            return {"CUDA_VISIBLE_DEVICES": visible[int(index)]}
-        # If the variable is unset, all GPUs are visible, and the index is the GPU's own number. If
-        # it is set, the index is too large, and `choose_device` refuses it before vLLM starts.
-        return {"CUDA_VISIBLE_DEVICES": index}
+        return {"CUDA_VISIBLE_DEVICES": _gpu_id(index)}
     logger.warning(
         "vLLM ignores --device %s, which moves only the replay. Choose its GPUs with "
         "CUDA_VISIBLE_DEVICES.",
         device,
     )
     return {}
+
+
+def _gpu_id(index: str) -> str:
+    """Return the machine's id for the GPU that this process calls `cuda:<index>`, for index >= 1.
+
+    Under CUDA_VISIBLE_DEVICES=4,6, the device `cuda:1` is GPU 6. If the variable is unset, it is
+    GPU 1. The index is not checked here: `choose_device` refuses a wrong one before vLLM starts.
+    """
+    listed_ids = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    is_listed = int(index) < len(listed_ids)
+    return listed_ids[int(index)] if is_listed else index
 
 
 def _vllm_names() -> set[str]:

@@ -118,12 +118,13 @@ def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) ->
     def cut(cell: ScoredCell, other: ScoredCell) -> ScoredCell:
         """Cut `cell` to the items that it shares with `other`.
 
-        Equal cuts of one cell return the same object, so that it is later resampled only once.
+        An equal, earlier cut of the same cell is reused, so that it is later resampled only once.
         """
-        # If the cells are only partly labelled, first restrict both to one sample of items.
-        cell, other = on_shared_sample([cell, other])
-        shared = _cut_to_shared(cell, other, task)
-        return known_cuts.setdefault((cell, _cut_key(shared)), shared)
+        # If the cells are only partly labelled, this restricts both to one sample of items. It then
+        # returns new copies, whose cuts are not reused.
+        sampled_cell, sampled_other = on_shared_sample([cell, other])
+        cut_cell = _cut_to_shared(sampled_cell, sampled_other, task)
+        return known_cuts.setdefault((sampled_cell, _cut_key(cut_cell)), cut_cell)
 
     all_pairs = []
     for first_group, second_group in groups:
@@ -167,12 +168,8 @@ def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell
     """Return a cell with just the items that count in both cells.
 
     An item counts (`cell.counted`) if its answer is scored, failed or undecided. Both models must
-    be measured on the same items, so two things change:
-
-    - A scored answer gets the class "failed" if the other cell's answer is failed or undecided.
-      This keeps it out of the results on scored answers. Its verdict stays, for the accuracies
-      that include failed or undecided answers. `BOTH_FINISHED` reflects only the real failures.
-    - A score becomes NaN if the other cell's answer lacks that score.
+    be measured on the same items, so an answer stays scored only if the other cell's answer is
+    scored too. Likewise, a score becomes NaN if the other cell's answer lacks that score.
     """
     other_row_of = {other.matched_ids[row]: row for row in np.flatnonzero(other.counted)}
     is_shared = cell.counted & np.array([item in other_row_of for item in cell.matched_ids])
@@ -180,9 +177,12 @@ def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell
     other_rows = [other_row_of[item] for item in compress(cell.matched_ids, is_shared)]
     rows = cell.rows[is_shared]
     only_scored_here = cell.scored[is_shared] & ~other.scored[other_rows]
+    neither_failed = ~cell.failed[is_shared] & ~other.failed[other_rows]
     changes = {
+        # The class "failed" keeps these answers out of the results on scored answers. They keep
+        # their verdicts, for the accuracies that include failed or undecided answers.
         columns.COUNTS_AS: rows[columns.COUNTS_AS].mask(only_scored_here, counting.FAILED),
-        BOTH_FINISHED: ~cell.failed[is_shared] & ~other.failed[other_rows],
+        BOTH_FINISHED: neither_failed,
         ANY_UNDECIDED: cell.undecided[is_shared] | other.undecided[other_rows],
     }
     for name, values in cell.scores.items():

@@ -30,9 +30,8 @@ def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCe
     items = [log.items[item_id] for item_id in ids]
     metric = metric or ""  # No item has a verdict under "", so all answers are then ungraded.
     verdicts, item_scores = zip(*(_grade_and_score(item, metric) for item in items), strict=True)
-    # `response` is a generated answer's length (an int), or a dict with the log-likelihoods of a
-    # multiple-choice item's options. All items of a task have the same type, so check the first.
-    is_generated = isinstance(items[0].response, int)
+    # A task either generates all its answers or ranks options for all, so one item decides.
+    is_generated = _generated_length(items[0]) is not None
     info = CellInfo(
         model=log.model,
         task=log.task,
@@ -67,14 +66,20 @@ def read_log_cell(log: SampleLog, metric: str | None, notes: list[str]) -> RawCe
     )
 
 
+def _generated_length(item: LoggedItem) -> int | None:
+    """Return the answer's length in characters, or None if the model only ranked options."""
+    # `response` is only a summary: a length, or a dict with the options' log-likelihoods.
+    return item.response if isinstance(item.response, int) else None
+
+
 def _grade_and_score(item: LoggedItem, metric: str) -> tuple[Verdict, dict[str, float]]:
     """Return one item's verdict, and its scores by name."""
     verdict = Verdict.from_task_metric(item.verdicts.get(metric))
-    if isinstance(item.response, int):  # A generated answer's length in characters.
-        return verdict, {"length": float(item.response)}
+    length_or_options = item.response
+    if isinstance(length_or_options, int):
+        return verdict, {"length": float(length_or_options)}
     # Each option gets the value that the metric ranks it by, such as its log-likelihood for `acc`.
-    ranking_values = option_ranking_values(item.response, metric)
-    # The answer table requires a `length` for every answer, so these scores include a constant one.
+    ranking_values = option_ranking_values(length_or_options, metric)
     failure_status, scores = choice_status_and_scores(ranking_values)
     if failure_status:  # Such as "non_finite". It is None if nothing went wrong.
         verdict = Verdict.none(failure_status)  # Neither right nor wrong.

@@ -166,7 +166,8 @@ class Decoder:
     def _plan_paging(self, page: int) -> PagingPlan:
         """Prepare the move to pages. This measures the available memory before a cache uses any."""
         batch = PagedBatch(self.runner, page)
-        if self.scheduler.padded_share is None:  # The scheduler does not check memory.
+        checks_memory = self.scheduler.padded_share is not None
+        if not checks_memory:
             return PagingPlan(batch)
         bytes_outside_pages = partial(self.runner.row_bytes, paged=True)
         return PagingPlan(
@@ -193,6 +194,7 @@ class Decoder:
         self.paging_plan = None
         self.batch.clear()
         self.batch = plan.batch
+        # The scheduler counts all memory outside the pages as padded.
         self.scheduler.padded_share = plan.share_outside_pages
         self.scheduler.paged_share = plan.share_in_pages
         self.scheduler.restart()
@@ -255,9 +257,8 @@ class Decoder:
                     continue
                 fed_position = len(job.tokens) - 1
                 _record_step(job, tokens[index][row], signals[index][row], coordinates[index][row])
-                # `job.readout` is the position of the marker, which is known before it is fed.
-                # Without a marker, it is the position before the last token. That is known only
-                # once `_record_step` has appended the last token, so this check must come after it.
+                # This check must follow `_record_step`. Without a marker, the read-out is at the
+                # second-to-last token, so `job.readout` is None until the last token is appended.
                 if job.readout == fed_position:
                     readout_states[job] = step.states[row]
         if readout_states:
@@ -331,13 +332,13 @@ def max_batch_rows(runner: ModelRunner) -> int:
 
 def _make_scheduler(runner: ModelRunner, jobs: Sequence[Job]) -> Scheduler:
     """Build the scheduler. It watches the free memory, unless the user has fixed the batch size."""
+    max_rows = max_batch_rows(runner)
+    row_share = None if runner.rows.is_fixed else memory_share(runner.row_bytes)
+    # To prefill rows of different lengths together, the shorter rows get filler tokens. These
+    # cannot be removed afterwards from a layer that has a sliding window or a recurrent state.
+    may_prefill_unequal_rows = has_only_full_layers(runner.new_cache())
     return Scheduler(
-        jobs,
-        max_rows=max_batch_rows(runner),
-        padded_share=None if runner.rows.is_fixed else memory_share(runner.row_bytes),
-        # A prefill can pad its rows only if no layer has a sliding window or a recurrent state,
-        # because the padding cannot be removed from such a layer's cache afterwards.
-        may_pad=has_only_full_layers(runner.new_cache()),
+        jobs, max_rows=max_rows, padded_share=row_share, may_pad=may_prefill_unequal_rows
     )
 
 

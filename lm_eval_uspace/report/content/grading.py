@@ -126,16 +126,12 @@ def grading_notes(analysis: Analysis) -> Iterator[str]:
     """Yield the report's notes on who gave the verdicts, and on which verdicts are missing."""
     facts_of: dict[ScoredCell, RunFacts] = dict(analysis.table.run_folder_cells())
     run_cells = list(facts_of)
-    # Collect the cells of our tasks, and the cells that a built-in task's own metric grades. A cell
-    # of a built-in task that the judge grades is in neither group.
-    our_task_cells = []
-    graded_by_task_metric = {}
-    for cell, run_facts in facts_of.items():
-        stored_cell = run_facts.cell  # The same cell, as its run folder stores it.
-        if not stored_cell.items.is_builtin:
-            our_task_cells.append(cell)
-        if cell.info.rule not in RULES:  # `RULES` holds the string rules and the judge.
-            graded_by_task_metric[cell] = run_facts
+    our_task_cells = [cell for cell, facts in facts_of.items() if not facts.cell.items.is_builtin]
+    # `RULES` holds the string rules and the judge. Any other rule is a built-in task's metric.
+    graded_by_our_rule = [cell for cell in run_cells if cell.info.rule in RULES]
+    graded_by_task_metric = {
+        cell: facts for cell, facts in facts_of.items() if cell.info.rule not in RULES
+    }
 
     # A phrase such as "the careful rule, as the runs recorded". Empty unless a run has our tasks.
     grading = analysis.inputs.grading
@@ -147,9 +143,8 @@ def grading_notes(analysis: Analysis) -> Iterator[str]:
     yield from _judge_notes(run_cells)
     yield from _label_notes(run_cells)
     yield from _task_verdict_notes(graded_by_task_metric)
-    for cell in run_cells:
-        if cell not in graded_by_task_metric:  # Those cells are left to `_task_verdict_notes`.
-            yield from _ungraded_notes(cell)
+    for cell in graded_by_our_rule:
+        yield from _ungraded_notes(cell)
 
 
 def _used_verdicts(cell: ScoredCell) -> list[Verdict]:
@@ -265,19 +260,13 @@ def _label_notes(cells: list[ScoredCell]) -> Iterator[str]:
         if LABELS not in rules_of([cell]):
             continue
         base_rule = cell.info.rule
-        n_labelled = 0
+        labelled = [answer for answer in cell.answers if _has_label(answer, base_rule)]
+        n_labelled = len(labelled)
         n_reversed = 0
-        for answer in cell.answers:
-            by_label = answer.verdicts[LABELS]
-            by_rule = answer.verdicts[base_rule]
-            # A label's verdict records the file that it came from, so it never equals the rule's.
-            # Without a label, `by_label` is just the rule's verdict.
-            has_label = by_label != by_rule
-            if not has_label:
-                continue
-            n_labelled += 1
-            rule_has_decided = by_rule.correct is not None
-            if rule_has_decided and by_rule.correct != by_label.correct:
+        for answer in labelled:
+            correct_by_label = answer.verdicts[LABELS].correct
+            correct_by_rule = answer.verdicts[base_rule].correct
+            if correct_by_rule is not None and correct_by_rule != correct_by_label:
                 n_reversed += 1
         note = (
             f"{cell.name}: {n_labelled:,} of {counted(len(cell.answers), 'answer')} have a "
@@ -288,6 +277,15 @@ def _label_notes(cells: list[ScoredCell]) -> Iterator[str]:
         if not cell.info.uses_labels:
             note += " The main tables ignore the labels, as --grading asks."
         yield note
+
+
+def _has_label(answer: StoredAnswer, base_rule: str) -> bool:
+    """Return whether a person has labelled the answer.
+
+    Without a label, the verdict under `LABELS` is that of `base_rule`. With a label, the two differ
+    at least in the field `by`, which names the label's file.
+    """
+    return answer.verdicts[LABELS] != answer.verdicts[base_rule]
 
 
 def _has_rule(cell: ScoredCell) -> bool:
@@ -302,8 +300,7 @@ def _has_rule(cell: ScoredCell) -> bool:
 def _task_verdict_notes(facts_of: dict[ScoredCell, RunFacts]) -> Iterator[str]:
     """Say which metric of a built-in task gives the verdicts, and which answers have no verdict.
 
-    Cells whose results use labels are skipped. `_label_notes` counts their labels, and `notes.py`
-    adds a note if many of their answers are lacking.
+    Cells whose results use labels are skipped, since `_label_notes` says how those are graded.
     """
     cells = [cell for cell in facts_of if not cell.info.uses_labels]
     cells_with_rule = [cell for cell in cells if _has_rule(cell)]
@@ -313,9 +310,10 @@ def _task_verdict_notes(facts_of: dict[ScoredCell, RunFacts]) -> Iterator[str]:
     for cell in cells:
         n_ungraded = int((cell.status == UNGRADED).sum())
         stored_cell = facts_of[cell].cell
-        # A cell can lack a rule for two reasons. Either the task has stored its metrics' values and
-        # no metric is 0 or 1 on every item, or it has stored none yet, which the `elif` reports.
-        if not _has_rule(cell) and stored_cell.records(TASK_VERDICTS_KIND):
+        # If the task has stored its metrics' values and there is still no rule, then no metric is
+        # 0 or 1 on every item.
+        has_no_binary_metric = not _has_rule(cell) and stored_cell.records(TASK_VERDICTS_KIND)
+        if has_no_binary_metric:
             yield f"{cell.name} has no AUROC: {NO_BINARY_METRIC_MESSAGE}"
         elif n_ungraded:
             yield (

@@ -247,7 +247,7 @@ class FeatureGaps(ScoringMethod):
         # those questions are left out here. Otherwise `_make_splits` keeps them apart with folds.
         excluded_questions = set()
         if training_cell != cell:
-            excluded_questions = {_question_text(ref) for ref in self.refs_by_cell[cell]}
+            excluded_questions = {_cross_task_key(ref) for ref in self.refs_by_cell[cell]}
 
         grader = self.scoring.grader(training_cell)
         # Train only on the answers that a report counts as scored. The set is empty if the cell's
@@ -259,7 +259,7 @@ class FeatureGaps(ScoringMethod):
                 continue
             correct = grader.verdict(training_cell, trace_ref.trace()).correct
             # `correct` is None for an answer that could not be graded.
-            if correct is not None and _question_text(trace_ref) not in excluded_questions:
+            if correct is not None and _cross_task_key(trace_ref) not in excluded_questions:
                 training[trace_ref] = not correct
         return training
 
@@ -349,6 +349,10 @@ def _fold_by_ref(training: TrainingSet, to_score: list[TraceRef]) -> dict[TraceR
     return fold_by_ref
 
 
-def _question_text(trace_ref: TraceRef) -> str:
-    """Return any earlier messages and passage, then the question without its answer choices."""
+def _cross_task_key(trace_ref: TraceRef) -> str:
+    """Return the text by which a question is recognised in another task.
+
+    Unlike `item.identity`, it leaves out the options. So a question also matches if one task asks
+    it as multiple choice and the other does not.
+    """
     return trace_ref.item.background + trace_ref.item.question
