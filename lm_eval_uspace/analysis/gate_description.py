@@ -87,8 +87,8 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
     usable_indices = np.flatnonzero(kept >= _MIN_KEPT_FOR_RATE)
     if not len(usable_indices):
         # No error rate is reliable, so advise the fewest labels that could pass in the best case.
-        # To correct for testing many thresholds, `highest_passing_threshold` splits the
-        # significance level in two. The first threshold to pass can count on only one half.
+        # The test has two chances to succeed, since it starts at two thresholds. Each start
+        # therefore gets half of the significance level (a Bonferroni correction).
         alpha = (1 - level) / 2
         # With n kept answers and no error, the p-value is (1 - risk)^n. It must be at most alpha.
         fewest_kept = math.ceil(math.log(alpha) / math.log(1 - risk))
@@ -129,14 +129,13 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
 
 def condition_sentences(conditions: GateConditions) -> Iterator[str]:
     """Say for which model, questions and wording the gate's risk is valid."""
-    # Despite its name, `conditions.labels` names the grading rule, such as "careful". If a person's
-    # labels overrule that rule, it reads "labels, and else careful". We reword this for the user.
-    graders = conditions.labels.replace(
+    stored_grading = conditions.labels  # Such as "careful", or "labels, and else careful".
+    graded_by = stored_grading.replace(
         f"{LABELS}, and else ", "your labels where there are any, and otherwise by "
     )
     yield (
         f"The gate is valid for {conditions.model} under the same settings, on questions like the "
-        f"labelled ones. It is only as good as the grading of their answers (by {graders})."
+        f"labelled ones. It is only as good as the grading of their answers (by {graded_by})."
     )
     if len(conditions.tasks) > 1:
         yield "The risk applies to all the tasks together. A single task can exceed it."

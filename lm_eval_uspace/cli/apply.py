@@ -155,14 +155,16 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
                 "already. Apply the gate to your own table. If this file does hold the original "
                 f"values, add --confidence {name}."
             )
-    # Only the columns that the user has named may be read as scores: the gate's scores, and any
-    # column that was renamed with `--column`.
+    gate_columns = {name.lower() for name in gate.names}
     renamed_columns = file_table.mapped
-    named_columns = renamed_columns | {name.lower() for name in gate.names}
     table_number = 1  # This is the only input. Rows without ids get ids that start with "table1-".
-    # `only_named` also allows rows without verdicts. `notes` collects remarks on ignored or suspect
-    # columns, which this command does not print.
-    cells = read_score_table(score_table, table_number, named_columns, notes=[], only_named=True)
+    cells = read_score_table(
+        score_table,
+        table_number,
+        named=gate_columns | renamed_columns,  # The columns that the user has asked for by name.
+        notes=[],  # This command does not print the remarks on ignored or suspect columns.
+        only_named=True,  # Read no other column as a score, and accept rows without a verdict.
+    )
     table = build_table(cells)
     # Restore each column's name as the user wrote it, without any byte order mark.
     # `unescape_formula` removes the apostrophe of `'=A1`, which `csv_text` adds again on writing.
@@ -185,10 +187,11 @@ def _open_table(path: Path, renames: dict[str, str], gate: Gate, encoding: str |
     """
     remembered = gate.fields.get("columns", {})
     # First read the table without the remembered renames, to learn which columns it has.
-    # `read_table` recognises the header line by a required column. We require the length, which
-    # every score table has, and accept either our name for it or the remembered one.
-    length_names = ("length", remembered.get("length", "length"))
-    table = read_table(path, ColumnSpec.from_mapping([length_names], renames), encoding)
+    # `read_table` needs a required column to recognise the header line. Every score table has a
+    # length. A required column is given as a tuple of the names that are accepted for it.
+    remembered_length_name = remembered.get("length", "length")
+    length_column = ("length", remembered_length_name)
+    table = read_table(path, ColumnSpec.from_mapping([length_column], renames), encoding)
     for our_name, their_name in renames.items():
         was_renamed = our_name in table.mapped
         if not was_renamed:
@@ -198,8 +201,8 @@ def _open_table(path: Path, renames: dict[str, str], gate: Gate, encoding: str |
         for our_name, their_name in remembered.items()
         if their_name in table.columns and our_name not in renames
     }
-    # The length and each of the gate's scores need a column, under one of the names in its tuple.
-    # `disagreement` can be computed from a column of predictions, so that column is enough.
+    # The length and each of the gate's scores need a column. `disagreement` can be computed from a
+    # column of predictions, so that column is accepted in its place.
     needed: list[tuple[str, ...]] = [
         (name, PREDICTION) if name == DISAGREEMENT else (name.lower(),)
         for name in ("length", *gate.names)

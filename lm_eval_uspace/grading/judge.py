@@ -146,24 +146,28 @@ def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> Judge
     # into the question, plus `gold.background`, such as earlier turns of a conversation.
     question = passages.split_question(gold.question, gold.answers[0], gold.background)
     if careful_verdict.is_undecided or _is_builtin_task(gold):
-        # The judge is shown a gold that the answer contains, or else the main gold.
-        candidate_golds = phrases.golds_in(text, gold.answers) or gold.answers
-        # The default judge's *overlap test* checks what share of a gold's words the answer has. We
-        # skip it, so that entailment alone decides. An undecided answer usually contains a gold,
-        # and the doubt is whether it asserts that gold. For a built-in task, we have chosen to
-        # leave the whole decision to the judge.
-        share_by_gold = {candidate_golds[0]: 1.0}  # The share is a dummy, as the test is skipped.
-        return JudgeQuery(
-            question.asking_text,
-            text,
-            golds=share_by_gold,
-            skip_overlap_test=True,
-            context=question.passage,
-        )
+        return _query_for_assertion(text, gold.answers, question)
     # `ECHO_REASON` means that the answer contains a gold only because it repeats the question.
     if careful_verdict.reason in (NO_GOLD_REASON, ECHO_REASON):
         return _query_for_rejected(text, gold.answers, question)
     return None
+
+
+def _query_for_assertion(text: str, golds: list[str], question: SplitQuestion) -> JudgeQuery:
+    """Return a query on whether the answer asserts a gold that it contains, or else the main gold.
+
+    A query gives each gold's *overlap*, which is the share of its words that the answer has. The
+    default judge is normally stricter if the overlap is low. Here, entailment alone decides.
+    """
+    candidate_golds = phrases.golds_in(text, golds) or golds
+    overlap_by_gold = {candidate_golds[0]: 1.0}  # A placeholder, since the overlap is not tested.
+    return JudgeQuery(
+        question.asking_text,
+        text,
+        golds=overlap_by_gold,
+        skip_overlap_test=True,
+        context=question.passage,
+    )
 
 
 def _query_for_rejected(text: str, golds: list[str], question: SplitQuestion) -> JudgeQuery | None:
@@ -171,7 +175,7 @@ def _query_for_rejected(text: str, golds: list[str], question: SplitQuestion) ->
 
     A gold is *usable* if it has words and the question does not give it away. The query shows the
     judge up to two usable golds: the first, which is normally the main gold, and the one with the
-    largest share of its words in the answer.
+    largest overlap.
     """
     usable_golds = []
     for gold in golds:
@@ -183,9 +187,9 @@ def _query_for_rejected(text: str, golds: list[str], question: SplitQuestion) ->
     if not usable_golds or not overlap.words_beyond_question(text, question.asking_text):
         return None
 
-    share_by_gold = overlap.gold_word_shares(text, usable_golds, question.asking_text)
-    nearest_gold = max(share_by_gold, key=lambda gold: share_by_gold[gold])
-    golds_for_judge = {gold: share_by_gold[gold] for gold in (usable_golds[0], nearest_gold)}
+    overlap_by_gold = overlap.gold_word_shares(text, usable_golds, question.asking_text)
+    nearest_gold = max(overlap_by_gold, key=lambda gold: overlap_by_gold[gold])
+    golds_for_judge = {gold: overlap_by_gold[gold] for gold in (usable_golds[0], nearest_gold)}
     return JudgeQuery(question.asking_text, text, golds=golds_for_judge, context=question.passage)
 
 

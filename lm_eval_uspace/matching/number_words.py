@@ -76,7 +76,8 @@ def _read_number(words: list[str], start: int) -> tuple[int, int]:
             # The group stays open, since a larger scale word may follow: "two hundred thousand".
             group *= 100
             next_value_limit = 100
-        elif word in _SCALES and group > 0:  # A word such as "thousand" closes the group.
+        elif word in _SCALES and group > 0:
+            # "thousand", "million" and "billion" close the group. So does a second "hundred".
             total += group * _SCALES[word]
             group = 0
             next_value_limit = 100

@@ -285,20 +285,35 @@ def _changes_across_step(call: BlockCall, step: float, generator: torch.Generato
     # This is the change in `block(x) - x`.
     output_change = call.run(above).float() - call.run(below).float() - input_change
 
-    # Rounding changes each output value by up to eps times its size, in each of the 2 forward
-    # passes. The values' errors are independent, so their total is a root sum of squares.
-    forward_error_scale = 2 * (cotangent * output_sizes).norm()
-    # `backward` returned `cotangent + gradient` in the model's dtype. Where `gradient` is tiny, its
-    # rounding error is therefore about `eps * cotangent`, and even decides the sign of the shift.
-    # Each such value adds `error * input_change` to `predicted`. These terms are all positive,
-    # because both factors have the same sign, so their total is a plain sum.
-    gradient_error_scale = (cotangent * input_change).abs().sum()
-    error_scale = forward_error_scale + gradient_error_scale
+    measured_error_scale = _measured_error_scale(cotangent, output_sizes)
+    predicted_error_scale = _predicted_error_scale(cotangent, input_change)
+    error_scale = measured_error_scale + predicted_error_scale
     return Changes(
         predicted=float((gradient * input_change).sum()),
         measured=float((cotangent * output_change).sum()),
         rounding=float(torch.finfo(output.dtype).eps * error_scale),
     )
+
+
+def _measured_error_scale(cotangent: Tensor, output_sizes: Tensor) -> Tensor:
+    """Estimate the rounding error of `Changes.measured`, in units of the dtype's eps.
+
+    Each of the 2 forward passes rounds an output value by up to eps times its size. The values'
+    errors are independent, so their total is a root sum of squares.
+    """
+    scale: Tensor = 2 * (cotangent * output_sizes).norm()
+    return scale
+
+
+def _predicted_error_scale(cotangent: Tensor, input_change: Tensor) -> Tensor:
+    """Estimate the rounding error of `Changes.predicted`, in units of the dtype's eps.
+
+    The worst case is a block that adds almost nothing to its input. The backward pass then returns
+    nearly the cotangent, with a rounding error of about `eps * cotangent`. Once the cotangent is
+    subtracted, only that error remains as the gradient. Each input is shifted in the direction of
+    its gradient, so the errors all add up, and their total is a plain sum.
+    """
+    return (cotangent * input_change).abs().sum()
 
 
 @contextmanager

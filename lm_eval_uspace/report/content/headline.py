@@ -117,14 +117,13 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
     else:
         questions = [KeyQuestion(BEST_QUESTION, CANNOT_BE_SAID, [_why_no_ranking(scope)])]
     ulens_against_length = analysis.against_length.get(scope)  # None if the scope lacks U-Lens.
-    best_against_length = ranking.against_length if ranking else None
     # U-Lens gets a question of its own, unless the lead already compares it with length.
     if ulens_against_length and ulens_against_length is not lead:
         questions.append(_beats_length_question(ulens_against_length))
-    # The best score gets a question even if its comparison is the lead. The exception is a ranking
-    # that U-Lens wins on all scored answers, since such a ranking reuses `ulens_against_length`.
-    if best_against_length and best_against_length is not ulens_against_length:
-        questions.append(_beats_length_question(best_against_length))
+    # The best score gets a question too, whatever the lead is. But if U-Lens is the best score, the
+    # ranking may hold the same comparison as above, which must not be shown twice.
+    if ranking and ranking.against_length is not ulens_against_length:
+        questions.append(_beats_length_question(ranking.against_length))
     questions.append(trust_question(scope, analysis))
 
     is_mean_of_models = scope in analysis.layout.across_models
@@ -186,8 +185,7 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
             for every ranked score.
         n_scored: The number of scored answers, including those that the ranking left out.
     """
-    # The comparison with length was made on the same answers as the ranking, so we use its scope.
-    ranked_scope = ranking.against_length.scope
+    ranked_scope = ranking.against_length.scope  # It holds the answers that the ranking used.
     metric = ranking.metric
     best_name, *other_names = ranking.ranked
     why_too_few = why_too_few_for_verdict(ranked_scope.cells, [best_name])
@@ -237,10 +235,8 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
     better_fitted = {}
     for name in fitted_names(ranked_scope.cells):
         fitted = ranked_scope.estimate(name, metric)
-        covers_all_cells = fitted.n_cells == len(
-            ranked_scope.cells
-        )  # Otherwise it is not comparable.
-        if fitted.value > best.value and covers_all_cells:
+        covers_all_cells = fitted.n_cells == len(ranked_scope.cells)
+        if covers_all_cells and fitted.value > best.value:
             better_fitted[name] = fitted.value
     if better_fitted:
         best_fitted = max(better_fitted, key=lambda name: better_fitted[name])

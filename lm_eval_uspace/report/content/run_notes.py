@@ -66,8 +66,7 @@ def mixed_rules(run_cells: RunCells) -> Iterator[str]:
 def incomplete_answers(run_cells: RunCells) -> Iterator[str]:
     """Note unfinished runs, absent shards, inexact tokens, and unusable or damaged answers."""
     for cell, run_facts in run_cells.items():
-        # `pending` is the number of items left out because the run is unfinished. Short answers
-        # finish first, so counting every finished answer would give a sample with too many of them.
+        # `pending` is the number of items that are left out because the run is unfinished.
         if cell.info.pending:
             share = percent(len(cell.ids) / cell.n_asked)
             yield (
@@ -218,17 +217,17 @@ def limited_runs(run_cells: RunCells) -> Iterator[str]:
 
 def added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
     """Note scores from `uspace score` that mix settings, or were fitted under another rule."""
-    # `run_facts.added` lists the methods, such as baselines, that `uspace score` has run. A method
-    # stores its results under a different name, `artifact_kind`, for each set of settings.
-    stored_names_by_method: dict[tuple[str, ...], set[str]] = {}
+    # A *method* is a baseline or a user's formula. It has one folder for each set of its settings.
+    folders_by_method: dict[tuple[str, ...], set[str]] = {}
     for run_facts in run_cells.values():
         for added in run_facts.added:
-            # The key includes the score names, since scores with different names are never averaged
-            # together. For example, different formulas of a user have different score names.
-            method_key = (added.stored.method, *added.scores)
-            stored_names_by_method.setdefault(method_key, set()).add(added.stored.artifact_kind)
-    for (method, *_), stored_names in stored_names_by_method.items():
-        n_settings = len(stored_names)
+            # Two formulas that give differently named scores are never averaged together, so they
+            # count as two methods here.
+            method_and_score_names = (added.stored.method, *added.scores)
+            settings_folder = added.stored.artifact_kind  # Such as "added/p_true/<settings' hash>".
+            folders_by_method.setdefault(method_and_score_names, set()).add(settings_folder)
+    for (method, *_score_names), settings_folders in folders_by_method.items():
+        n_settings = len(settings_folders)
         if n_settings > 1:
             yield (
                 f"{method} was added under {n_settings} different settings, and averages mix "

@@ -4,6 +4,10 @@ A *group* is a `SavedAnswers`: one file's answers of one model to one task under
 request asked for several answers, each group holds one of them, and its `sample` says which one.
 A `SpooledAnswer` is a small handle to an answer that is kept in a temporary file.
 
+A group has two lists. `answers` holds the requests that got a completion, even a void one, as when
+a content filter blocked the answer. `failed` holds the *failed requests*, which got no completion,
+as after a timeout.
+
 Some files come from a provider's *batch API*, which answers an uploaded file of requests.
 """
 
@@ -26,7 +30,8 @@ def merge_groups(groups: Sequence[SavedAnswers]) -> list[SavedAnswers]:
     Raises:
         UspaceError: If an item has two different answers in one cell.
     """
-    # A request that failed, or that a content filter blocked, does not say which model it was for.
+    # Failed requests and void completions often name no model. They are added to every cell that
+    # they may belong to.
     groups_without_model = [group for group in groups if not group.model]
     groups_with_model = [group for group in groups if group.model]
 
@@ -36,21 +41,20 @@ def merge_groups(groups: Sequence[SavedAnswers]) -> list[SavedAnswers]:
             continue
         # These groups share their model, task, seed and settings, so any one represents them.
         first = same_run[0]
-        failure_groups = [group for group in groups_without_model if _may_belong_to(group, first)]
+        adopted_groups = [group for group in groups_without_model if _may_belong_to(group, first)]
         # `batch_ids` has every item that the files mention, answered or failed. A batch API can
         # lose requests, so the import later checks for items of the task that are not in this set.
         batch_ids: set[str] = set()
-        for group in same_run + failure_groups:
+        for group in same_run + adopted_groups:
             batch_ids.update(spooled.item_id for spooled in group.answers + group.failed)
         trusts_zeros = _has_real_logprobs(same_run)
-        # Each sample gets its own cell. A failed request gave none of its samples, so it is added
-        # to every cell. `failure_groups` have no model, and must not be the first in the list,
-        # because `_joined` takes the model and the settings from its first group.
+        # Each sample gets its own cell. `adopted_groups` must come last in the list, because
+        # `_joined` takes the model and the settings from its first group.
         for same_sample in group_by(same_run, lambda group: group.sample).values():
             is_batch = any(group.is_batch for group in same_sample)
             merged.append(
                 replace(
-                    _joined(same_sample + failure_groups),
+                    _joined(same_sample + adopted_groups),
                     is_batch=is_batch,
                     batch_ids=batch_ids,
                     trusts_zeros=trusts_zeros,
@@ -79,7 +83,7 @@ def _run_key(group: SavedAnswers) -> str:
 
 
 def _may_belong_to(without_model: SavedAnswers, group: SavedAnswers) -> bool:
-    """Return whether the failed or blocked requests in `without_model` may belong to `group`."""
+    """Return whether the requests in `without_model` may have been sent in the run of `group`."""
     # Failed requests occur only in servers' completions and users' tables. One import reads all
     # such files as answers to the same task, so the groups' tasks need not be compared.
     is_completions_or_table = group.kind in (COMPLETION_IMPORT, TEXT_IMPORT)
