@@ -155,7 +155,7 @@ def check_exactness(runner: ModelRunner) -> Iterator[Result]:
     prompt_lengths = [20, 600, 75, 200, 130, 64]
     budgets = [70, 30, 9, 66, 40, 3]
     page = choose_page_size(runner, make_jobs(prompt_lengths, budgets))
-    passed = runner.mode == "batched" and bool(runner.batches_forced_passes) and page > 0
+    passed = runner.mode == "batched" and bool(runner.can_batch_forced_passes) and page > 0
     yield Result("self-tests", f"{runner.mode}, pages of {page}", passed)
     for name, page_size in (("padded", 0), ("in pages", page)):
         jobs = decode(runner, make_jobs(prompt_lengths, budgets), page_size)

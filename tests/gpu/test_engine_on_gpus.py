@@ -68,7 +68,7 @@ def test_padded_and_paged_decoding_and_the_replay_equal_the_cpus(folder, cpu_job
     with on_gpus(count):
         runner = load_runner(folder, batch_size=3, **spread_over(count))
         choose_forced_pass_mode(runner)
-        assert runner.batches_forced_passes
+        assert runner.can_batch_forced_passes
         assert choose_page_size(runner, LONG_JOBS) > 0
         for page in (0, PAGE):
             decoder = Decoder(runner, few_jobs(), SAMPLING, page=page)

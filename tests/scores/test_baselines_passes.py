@@ -41,7 +41,7 @@ def chunks_of_16(monkeypatch):
 def passes_of(family, mode="batched", **limits):
     model = tiny.random_model(FUSED[family]() if family in FUSED else family)
     runner = make_runner(model, {"block": 0}, **limits)
-    runner.batches_forced_passes = mode == "batched"
+    runner.can_batch_forced_passes = mode == "batched"
     return ForcedPasses(runner, [PROMPT, PROMPT[:10] + IDS[-4:]])
 
 

@@ -222,7 +222,7 @@ def test_steered_generation_and_reading_equal_a_plain_pass_with_a_hook(mode, ran
     if mode != "batched":
         runner = model.source.recorder.runner
         runner.mode = mode
-        runner.batches_forced_passes = False
+        runner.can_batch_forced_passes = False
     replies = model.ask(QUESTIONS[:4], max_gen_toks=12, temperature=0)
     for reply in replies:
         logprobs = assert_steered(reply.trace, weights, model.block, model.basis)

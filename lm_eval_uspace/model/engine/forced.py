@@ -96,7 +96,7 @@ class ForcedPasses:
 
     Args:
         runner: The model. Call `choose_forced_pass_mode(runner)` first, which tests whether the
-            model can read in batches and sets `runner.batches_forced_passes`.
+            model can read in batches and sets `runner.can_batch_forced_passes`.
         prompts: The token ids of the sequences' prompts. The *shared prefix* is the beginning that
             they all have in common, such as a system prompt.
     """
@@ -113,7 +113,7 @@ class ForcedPasses:
         self.max_rows = runner.rows.max_rows or sys.maxsize
         """The most rows in a batch. It starts as the user's limit, if there is one."""
         self._rows_at_length = (
-            rows_that_fit(runner.row_bytes) if runner.batches_forced_passes else None
+            rows_that_fit(runner.row_bytes) if runner.can_batch_forced_passes else None
         )
         """A function from a length to the number of such rows that fit in memory.
 

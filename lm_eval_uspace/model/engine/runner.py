@@ -96,7 +96,7 @@ class ModelRunner:
         self.mode: DecodingMode | None = None
         self.supports_paging: bool | None = None
         """Whether the model's cache can be stored in fixed-size *pages*, which avoids padding."""
-        self.batches_forced_passes: bool | None = None
+        self.can_batch_forced_passes: bool | None = None
         """Whether the engine batches teacher-forced passes, and runs them with the cache."""
 
         self.soft_cap = _find_soft_cap(model)

@@ -165,18 +165,18 @@ def choose_page_size(runner: ModelRunner, jobs: Sequence[Job]) -> int:
 
 
 def choose_forced_pass_mode(runner: ModelRunner) -> None:
-    """Set `runner.batches_forced_passes`, unless it is set already.
+    """Set `runner.can_batch_forced_passes`, unless it is set already.
 
     If it is set to False, each row is read alone, in a single forward pass without a cache.
     """
-    if runner.batches_forced_passes is not None:
+    if runner.can_batch_forced_passes is not None:
         return
-    runner.batches_forced_passes = True  # The trial takes whichever path this attribute names.
+    runner.can_batch_forced_passes = True  # The trial takes whichever path this attribute names.
     try:
         problem = _find_problem(runner, _reading_trial, batched=True)
     finally:
-        runner.batches_forced_passes = None  # Ctrl-C must not leave an untried value in place.
-    runner.batches_forced_passes = problem is None
+        runner.can_batch_forced_passes = None  # Ctrl-C must not leave an untried value in place.
+    runner.can_batch_forced_passes = problem is None
     if problem:
         logger.warning("This model cannot be read in batches (%s), only a row at a time.", problem)
 

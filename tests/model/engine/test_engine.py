@@ -71,7 +71,7 @@ def test_each_family_records_its_own_logits_and_states_and_has_a_basis(
     model = tiny.random_model(family)
     runner = make_runner(model, batch_size=4)
     assert runner.mode == "batched"
-    assert runner.batches_forced_passes
+    assert runner.can_batch_forced_passes
     for shared in (0, 10):
         jobs = generate(runner, make_jobs(shared=shared))
         assert len(jobs) == 9

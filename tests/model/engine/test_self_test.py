@@ -21,7 +21,7 @@ in_both_precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.bflo
 def test_rounding_in_bfloat16_is_no_reason_to_fall_back(family):
     runner = make_runner(tiny.random_model(family).bfloat16())
     assert runner.mode == "batched"
-    assert runner.batches_forced_passes
+    assert runner.can_batch_forced_passes
 
 
 def test_a_model_that_rounds_coarsely_is_held_against_its_own_noise(monkeypatch):
@@ -99,7 +99,7 @@ def test_a_fault_in_batched_reading_is_caught(dtype, monkeypatch, caplog):
         return cache
 
     monkeypatch.setattr(SharedPrefix, "new_cache", cache_without_values)
-    assert not make_runner(tiny.random_model().to(dtype)).batches_forced_passes
+    assert not make_runner(tiny.random_model().to(dtype)).can_batch_forced_passes
     assert "cannot be read in batches (log-probabilities differ" in caplog.text
 
 
