@@ -87,26 +87,23 @@ class ItemMatcher:
 
 def question_names(cells: Iterable[ScoredCell]) -> dict[ScoredCell, list[QuestionName]]:
     """Return a `QuestionName` for each row of each cell. Equal questions get equal names."""
-    item_names = {}  # For each cell, the (task, matched id) of each row.
-    name_by_question: dict[str, QuestionName] = {}  # The item name that sorts first.
+    # First, name each row after its own item.
+    names = {}
     for cell in cells:
         # "quiz [1a2b3c4d]" becomes "quiz", so that two versions of a task share their names.
         task = remove_tag(cell.task)
-        item_names[cell] = [QuestionName(task, matched_id) for matched_id in cell.matched_ids]
-        # `cell.questions` has each row's question as a text or a hash. It is None if the input
-        # omits the questions, and each item then counts as a separate question.
-        if not cell.questions:
-            continue
-        for name, question in zip(item_names[cell], cell.questions, strict=True):
-            if question not in name_by_question or name < name_by_question[question]:
-                name_by_question[question] = name
+        names[cell] = [QuestionName(task, matched_id) for matched_id in cell.matched_ids]
 
-    names = {}
-    for cell in item_names:
-        if cell.questions:
-            names[cell] = [name_by_question[question] for question in cell.questions]
-        else:
-            names[cell] = item_names[cell]
+    # Then give all rows that ask the same question the smallest of their names. `cell.questions`
+    # has each row's question as a text or a hash, or is None if the input omits the questions.
+    questions_by_cell = {cell: cell.questions for cell in names if cell.questions}
+    smallest_name: dict[str, QuestionName] = {}
+    for cell, questions in questions_by_cell.items():
+        for name, question in zip(names[cell], questions, strict=True):
+            if question not in smallest_name or name < smallest_name[question]:
+                smallest_name[question] = name
+    for cell, questions in questions_by_cell.items():
+        names[cell] = [smallest_name[question] for question in questions]
     return names
 
 

@@ -1,6 +1,6 @@
 """The interface between the `judge` grading rule and the models that act as its judge.
 
-The rule (`judge.py`) turns each doubtful answer into a `JudgeQuery`. A `Judge` decides the queries.
+The rule (`judge.py`) turns some of the answers into `JudgeQuery` objects, which a `Judge` decides.
 The default judge is an entailment (NLI) model. The other judges are chat models, local or behind a
 server, and they share `judge_prompt` and `read_judge_response`.
 """
@@ -15,7 +15,7 @@ _MOST_QUOTED_CHARACTERS = 200
 
 
 class JudgeQuery(NamedTuple):
-    """One short answer that the string rule is unsure of, as it is shown to a judge."""
+    """One short answer for a judge to decide, which the string rule may have graded wrongly."""
 
     question: str
     """The question itself, without any passage that was pasted into it."""
@@ -29,8 +29,9 @@ class JudgeQuery(NamedTuple):
     skip_overlap_test: bool = False
     """Whether the NLI judge should skip its test of the overlap, and decide by entailment alone.
 
-    The `judge` rule sets this if the string rule was undecided, which usually means that the answer
-    contains a gold but may not assert it. It also sets this for every answer to a built-in task.
+    It is True for an answer to a built-in task. It is also True if the string rule could not call
+    the answer right or wrong, usually because the answer contains a gold but may not assert it.
+    For the other queries, the string rule has called the answer wrong.
     """
     context: str = ""
     """The passage and the earlier turns of a conversation. Only a chat model is shown them."""

@@ -146,33 +146,32 @@ def _asking_and_other_text(question: str) -> tuple[str, str]:
 def without_copied_passage(text: str, passage: str) -> str:
     """Remove the copied sentences from an answer that copies most of the passage.
 
-    A copy of the passage is sure to contain the gold, but it does not answer the question. Quoting
-    just one sentence, or up to half of the sentences, is a valid answer and is returned unchanged.
+    A copy of the passage is sure to contain the gold, but it does not answer the question.
+    An answer that quotes just one sentence, or up to half of the sentences, is returned unchanged.
     """
     passage_sentences = split_sentences(passage)
-    copied = [sentence for sentence in passage_sentences if _is_copied(sentence, into=text)]
-    # The first test matters only for a passage of one sentence, which an answer may quote in full.
-    copies_most = len(copied) >= 2 and len(copied) > len(passage_sentences) / 2
-    if not copies_most:
+    copied = [sentence for sentence in passage_sentences if _nearly_contains(text, sentence)]
+    is_quotation = len(copied) <= 1 or len(copied) <= len(passage_sentences) / 2
+    if is_quotation:
         return text
     new_sentences = []
     for sentence in split_sentences(text):
         # The answer's sentences may be split differently from the passage's. So a sentence may
         # contain a whole copied sentence, or it may be just a piece of one.
-        contains_copy = any(_is_copied(original, into=sentence) for original in copied)
+        contains_copy = any(_nearly_contains(sentence, original) for original in copied)
         is_bare_answer = len(words.plain_words(sentence)) <= _MOST_WORDS_IN_BARE_ANSWER
-        is_piece_of_passage = _is_copied(sentence, into=passage) and not is_bare_answer
+        is_piece_of_passage = _nearly_contains(passage, sentence) and not is_bare_answer
         if not contains_copy and not is_piece_of_passage:
             new_sentences.append(sentence)
     return "\n".join(new_sentences)
 
 
-def _is_copied(sentence: str, *, into: str) -> bool:
-    """Return whether the text `into` contains `sentence`, allowing for a few changed words."""
+def _nearly_contains(text: str, sentence: str) -> bool:
+    """Return whether `text` contains `sentence`, allowing for a few changed words."""
     pairs = _word_pairs(sentence)
     if not pairs:  # A sentence of fewer than two words never counts as copied.
         return False
-    return len(pairs & _word_pairs(into)) >= _LEAST_SHARE_COPIED * len(pairs)
+    return len(pairs & _word_pairs(text)) >= _LEAST_SHARE_COPIED * len(pairs)
 
 
 @lru_cache(maxsize=256)

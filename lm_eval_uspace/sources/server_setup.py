@@ -51,12 +51,11 @@ def choose_server_generation(
     sampling = choose_sampling(gen_kwargs, options, checkpoint_settings={}, thinks=thinks)
     budgets = choose_budgets(gen_kwargs, options, thinks=thinks, context=None)
 
-    # `extra_body` overrides our fields in each request, so its values are the ones to record.
-    # The exception is a run without traits. Older releases sent no probes, and stored their runs
-    # without these values. Adding the values would change such a run's fingerprint, so it would
-    # start again in a new folder. `was_probed` is also False if the server refused every probe, so
-    # a new run on such a server is recorded like those older runs.
+    # A run from release 0.2 is resumed without probes, so its `was_probed` is False. That release
+    # did not record the values from `extra_body`. Recording them now would change the run's
+    # fingerprint, and the run would start again in a new folder.
     if traits.was_probed:
+        # `extra_body` overrides our fields in each request, so its values are the ones to record.
         overrides = {
             name: extra_body[name] for name in SAMPLING_KEYS if extra_body.get(name) is not None
         }

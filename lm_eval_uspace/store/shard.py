@@ -49,13 +49,10 @@ class Shard:
         """Return this shard's share of the items."""
         return items[self.index :: self.count]
 
-    def note(self, cell: Cell, ids: Sequence[str], whole: int) -> None:
-        """Write this shard's file into the cell's folder, unless the file is already up to date.
-
-        `ids` are this shard's items, and `whole` is the number of items in all shards together.
-        """
+    def note(self, cell: Cell, ids: Sequence[str], n_items_in_all_shards: int) -> None:
+        """Record this shard's item `ids` in its file in the cell's folder."""
         path = cell.path / self._file_name
-        record = {"ids": sorted(ids), "whole": whole}
+        record = {"ids": sorted(ids), "whole": n_items_in_all_shards}
         if not path.is_file() or read_json(path) != record:
             write_json(path, record)
 

@@ -93,8 +93,9 @@ class Analysis:
                 f"None of the {sum(cell.n_asked for cell in table.cells):,} items asked for has a "
                 "readable trace yet. Let the lm_eval command run, or run it again."
             )
-        self.fit_on = check_chosen_scores(table, table.cells, options.scores)
-        """The features of the fitted score `combined`, from `--scores`, or None for its default."""
+        input_score_names = check_chosen_scores(table, table.cells, options.scores)
+        self.fit_on = input_score_names
+        """The names of the scores that `combined` is fitted on. None means the default scores."""
         _check_compared_names(options.compare, table)
         self._compared_models = None
         if options.compare_models:
@@ -246,7 +247,7 @@ class Analysis:
         return dict(self._by_task_cache[measure])
 
     def lead(self, scope: Scope) -> ScoreComparison | None:
-        """Return the comparison that shows how far U-Lens is ahead of length in a main scope.
+        """Return U-Lens's lead over length in a main scope, as a comparison of the two scores.
 
         If the scope has no U-Lens, its best-ranked score is used instead. The result is None if no
         score could be ranked, or if the best score was not compared with length.
@@ -259,8 +260,9 @@ class Analysis:
     def _checked_show(self, typed_names: Sequence[str]) -> list[str]:
         """Check the names in `--show`, and return them in the table's spelling."""
         needs_fit = any(name.lower() in FITTED_SCORES for name in typed_names)
-        # Reading `self.cells` starts the slow fit, so avoid it unless a fitted score is named.
-        names = score_names(self.cells if needs_fit else self.inputs.table.cells)
+        # Reading `self.table` starts the slow fit, so avoid it unless a fitted score is named.
+        table = self.table if needs_fit else self.inputs.table
+        names = score_names(table.cells)
         chosen = [resolve_name(typed, names, "score", flag="--show") for typed in typed_names]
         return list(dict.fromkeys(chosen))
 

@@ -34,12 +34,11 @@ _SETTINGS_NOT_IN_TAG = ("grading", "prediction_rule", "nli", "limit")
 
 
 def find_ambiguous_scores(cells: Iterable[Cell], notes: list[str]) -> set[str]:
-    """Return the score names whose values in these cells were not all computed alike.
+    """Return the names of the unregistered scores that these cells computed in different ways.
 
-    All values of such a score get a tag. A registered score is never returned, because only its
-    outdated values get a tag. The values from its current formula keep the plain name.
-
-    For each score that has any tagged values, a message for the user is appended to `notes`.
+    For each such score, a message for the user is appended to `notes`. A message is also appended
+    for each registered score that has *outdated* values, which come from another version of its
+    formula. `read_added_scores` tags all values of the returned scores, and the outdated values.
     """
     tags_by_name = defaultdict(set)
     for cell in cells:
@@ -87,14 +86,12 @@ def read_added_scores(
         One entry for each method in each part.
     """
     registered_formulas = user_formulas()
-    # These are our own scores that a run gives without `uspace score`, such as `msp`. Registered
-    # formulas are left out, since a user may add one to fill in where the traces gave NaN.
-    automatic_names = set(no_cost_score_names()) - registered_formulas.keys()
+    names_from_traces = set(no_cost_score_names())  # Such as `msp`, and the registered scores.
     methods = []
     for part in parts:
-        # An added score must not take the name of an automatic score that the cell has, or of
-        # another added score of this part.
-        taken_names = automatic_names & set(scores)
+        # An added score must not reuse the name of a score from the traces. The exception is a
+        # registered score, which a user may also add, to fill in where the traces gave NaN.
+        taken_names = (names_from_traces & set(scores)) - registered_formulas.keys()
         for stored in stored_scores(part):
             # `records` maps an item's id to {"values": {score name: value}, "counts": {...}}. The
             # counts are tallies that the method keeps for the report.

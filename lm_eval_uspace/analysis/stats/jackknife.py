@@ -123,9 +123,8 @@ def _terms(n_wrong: Ints, n_lower: Ints, n_lower_or_equal: Ints, precision: Floa
 
     Each wrong answer adds:
 
-    1. To the AUROC sum: 2 for each answer in a lower group and 1 for each answer in its own group,
-       which is `n_lower + n_lower_or_equal`. `metrics_from_sums` subtracts the points for pairs of
-       two wrong answers, and halves the rest.
+    1. To the AUROC sum: 2 points for each answer in a lower group, and 1 for each answer in its own
+       group, including itself. `metrics_from_sums` subtracts the points won against wrong answers.
     2. To the AUPRC sum: its group's `precision`.
     3. To the AURC and PRR sum: the mean of H[rank - 1] over the ranks in its group. The lowest
        score has rank 1.
@@ -135,15 +134,17 @@ def _terms(n_wrong: Ints, n_lower: Ints, n_lower_or_equal: Ints, precision: Floa
     and then adds 1/t to their error rate. Its total is 1/rank + ... + 1/n = H[n] - H[rank - 1].
     Only H[rank - 1] is summed here, and `metrics_from_sums` does the subtraction.
     """
+    group_sizes = n_lower_or_equal - n_lower  # 0 for a group that has lost its only answer.
+    auroc_points = 2 * n_lower + group_sizes
+
     largest_index = int(n_lower_or_equal[-1])
-    # The tables have 2**bits entries, and `bit_length` gives the fewest bits for which that number
-    # exceeds `largest_index`.
+    # The tables cover every index of up to `bits` bits, so samples of similar size share them.
     tables = harmonic_tables(bits=largest_index.bit_length())
     cumulative = tables.cumulative  # Entry t is H[0] + ... + H[t - 1].
     harmonic_sums = cumulative[n_lower_or_equal] - cumulative[n_lower]
-    group_sizes = n_lower_or_equal - n_lower  # 0 for a group that has lost its only answer.
     mean_harmonic = harmonic_sums / np.maximum(group_sizes, 1)
-    terms_per_answer: Floats = np.array([n_lower + n_lower_or_equal, precision, mean_harmonic])
+
+    terms_per_answer: Floats = np.array([auroc_points, precision, mean_harmonic])
     return n_wrong * terms_per_answer
 
 

@@ -105,10 +105,10 @@ class ForcedPasses:
         self.runner = runner
         self.prefix = SharedPrefix(runner, prompts)
         self.chunk = CHUNK_TOKENS
-        """The chunk size: the most positions of a row that are fed in one forward pass.
+        """The number of positions in a chunk: the most that are fed per row in one forward pass.
 
         Callers also compute logits for at most this many positions at a time. If `run` has to halve
-        the size to read a sequence, the later batches keep the smaller size.
+        this number to read a sequence, the later batches keep the smaller chunks.
         """
         self.max_rows = runner.rows.max_rows or sys.maxsize
         """The most rows in a batch. It starts as the user's limit, if there is one."""
@@ -245,16 +245,14 @@ class ForcedPasses:
     ) -> tuple[Tensor, Tensor]:
         """Feed one chunk, and return its `head_inputs` and `states`.
 
-        `keep=width` asks the runner for its outputs at every position of the chunk. These would
-        include the costly logits. So a hook saves the output head's input, and passes only one
-        position on to the head. The logits of that position are discarded.
-
         `cache` is None for a model that cannot read in batches. `ids` is then the whole row.
         """
         runner = self.runner
         width = ids.shape[1]
         head_inputs = []
 
+        # `keep=width` below asks for the outputs at every position, including the costly logits.
+        # To avoid computing those, this hook lets only one position through to the output head.
         def save_head_input(_head: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
             head_inputs.append(inputs[0])
             return inputs[0][:1, :1]  # The first position of the first row.

@@ -82,9 +82,9 @@ def _section(analysis: Analysis) -> Section:
             plots=[_plot(plan, cascade, scores)] if is_drawn else [],
         )
         parts.append(part)
-    # With several tasks, the section opens with a summary. With only one, it opens with that task's
-    # paragraph, and `named=False` keeps the task's name from being put before the paragraph.
-    summary = [_summary(analysis.cascades)] if len(parts) > 1 else None
+    summary = None  # Without a summary, the section opens with the paragraph of its only task.
+    if len(parts) > 1:
+        summary = [_summary(analysis.cascades)]
     section = section_from_parts(
         "What does a cascade save?", [_introduction(plan)], parts, summary, named=False
     )
@@ -106,8 +106,8 @@ def _introduction(plan: CascadePlan) -> str:
 
 
 def _beats_both_nulls(cascade: Cascade) -> bool:
-    verdicts = {comparison.verdict for comparison in cascade.against_nulls.values()}
-    return verdicts == {"better"}  # False if no comparison was made, unlike `all(...)`.
+    comparisons = cascade.against_nulls.values()
+    return bool(comparisons) and all(comparison.verdict == "better" for comparison in comparisons)
 
 
 def _summary(cascades: list[Cascade]) -> str:

@@ -4,9 +4,7 @@ A controlled AUROC comes in two forms. The *binned* form is measured within bins
 *balanced* form also removes the control's effect within each bin. The sentences quote the balanced
 form, because bins alone remove only part of the effect of a control such as difficulty.
 
-The control itself is also measured as a score. So `control.scores(scope)` lists the names of the
-scope's scores, except the fitted ones, and then the control's name. It is empty if any cell lacks
-the control's column.
+The control's own column is also measured as a score, and is the last row of each scope's table.
 """
 
 import math
@@ -90,7 +88,7 @@ def _section(analysis: Analysis) -> Section:
     has_many_scopes = len(scopes) > MOST_PARAGRAPHS
     subsections = []
     for scope in scopes:
-        tables = [_table(control, scope) for control in controls if control.scores(scope)]
+        tables = [_table(control, scope) for control in controls if _has_column(control, scope)]
         if tables:
             scope_opening = []
             if has_many_scopes:
@@ -117,6 +115,11 @@ def _section(analysis: Analysis) -> Section:
     )
 
 
+def _has_column(control: Control, scope: Scope) -> bool:
+    """Return whether every cell of the scope has the control's column."""
+    return bool(control.scores(scope))  # No score is measured otherwise.
+
+
 def _measured_scores(control: Control, scope: Scope) -> list[str]:
     """Return the scores that have a balanced AUROC under a control, the highest first."""
     names = [name for name in control.scores(scope) if name != control.name]
@@ -128,7 +131,7 @@ def _measured_scores(control: Control, scope: Scope) -> list[str]:
 def _scope_sentence(control: Control, scope: Scope) -> str:
     """Say what the control does to the best few scores of one model and task."""
     title = score_title(control.name)
-    if not control.scores(scope):
+    if not _has_column(control, scope):
         return f"These answers have no {title}."
     if scope.lacks_many_answers:
         return f"Too many answers are missing or ungraded for a finding on {title}."
@@ -199,8 +202,8 @@ def _entries(control: Control, scope: Scope, score: str) -> list[TableEntry]:
     # Under a control, `auroc_lc` is the AUROC within bins of that control, and not of length.
     binned = control.estimate(scope, score, "auroc_lc")
     balanced = control.estimate(scope, score, BALANCED_AUROC)
-    # The control's own binned AUROC only shows how much of its effect remains in this table's bins.
-    # That value is not an estimate for other questions, so it gets no interval.
+    # The interval of the control's own binned AUROC is not shown, because it can be far too narrow.
+    # The balanced AUROC does not have this problem. See "Limits" in docs/reference/controls.md.
     is_control = score == control.name
     return [
         TableEntry(percent(raw.value)),

@@ -84,9 +84,9 @@ def _requests_match_run(run: Run, request: RequestSettings, groups: Sequence[Sav
         return True
     # All groups have the same settings, so it is enough to look at the first.
     if groups[0].system_message_use.is_per_question:
-        # The system messages differ between questions, so `batches.py` has put a stand-in under
-        # this key, such as a hash of the text around the passages. It is no contradiction if the
-        # stand-in differs from the real messages that the manifest lists.
+        # Each question has its own system message, for example one that includes its passage.
+        # `values[SYSTEM_KEY]` then stands only for the text that these messages share, so it need
+        # not equal any of the whole messages that the manifest lists.
         del values[SYSTEM_KEY]
     if manifest_values:  # It is empty if the run was imported without its requests.
         for key, value in values.items():
@@ -105,8 +105,8 @@ def _answers_match_run(run: Run, groups: Sequence[SavedAnswers]) -> bool:
     No new answer may conflict with a stored answer to the same item. In addition, either:
 
     - at least one new answer has been imported into the run before; or
-    - every new answer is a *retry*: the run has had an attempt at the same item, and at least
-      one of the two attempts gave no answer.
+    - every new answer is a *retry*: an earlier request for its item ended in an error, or the run
+      has a trace of the item and either that trace or the new answer is void.
     """
     n_imported_before = 0
     n_answers = 0
@@ -114,7 +114,7 @@ def _answers_match_run(run: Run, groups: Sequence[SavedAnswers]) -> bool:
     for group in groups:
         # A cell's folder does not depend on the grading rule, so `grading` can be empty.
         cell = run.cell(group.task.name, group.cell_seed, group.task.item_set, grading="")
-        failed_ids = cell.failed()  # The items whose request has ever failed.
+        ids_with_request_errors = cell.failed()
         for answer in group.answers:
             n_answers += 1
             full_answer = group.read(answer)  # `answer` is only a handle to data on disk.
@@ -126,10 +126,11 @@ def _answers_match_run(run: Run, groups: Sequence[SavedAnswers]) -> bool:
                 n_imported_before += 1
                 continue
             trace = cell.find(answer.item_id)
-            if trace and not trace.is_void and not answer.is_void:
-                return False  # The run holds a different answer to this item.
-            # If there is a trace here, then either the trace or the new answer is void.
-            if trace or answer.item_id in failed_ids:
+            if trace:
+                if not trace.is_void and not answer.is_void:
+                    return False  # The run holds a different answer to this item.
+                n_retried += 1
+            elif answer.item_id in ids_with_request_errors:
                 n_retried += 1
     are_all_retries = n_answers > 0 and n_retried == n_answers
     return n_imported_before > 0 or are_all_retries
