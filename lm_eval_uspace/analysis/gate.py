@@ -114,9 +114,8 @@ class Gate:
     @property
     def grading_rules(self) -> list[str]:
         """The rules and task metrics that graded the answers which the gate was made from."""
-        # `conditions.labels` is a phrase that says how the answers were graded, such as "careful
-        # and paper". The phrase "labels, and else careful" means that people's labels were used
-        # where they exist, and the rule `careful` elsewhere. We return only the rule's name.
+        # `conditions.labels` is a phrase. For example, "careful and paper" gives both rules, and
+        # "labels, and else careful" gives only "careful".
         text = self.conditions.labels.replace(f"{LABELS}, and else ", "")
         return re.split(", | and ", text)
 
@@ -182,10 +181,10 @@ class Gate:
             question: The user's text, or chat messages that end with the user's.
             options: The options of a multiple-choice question.
             subject: The subject that a multiple-choice prompt names.
-            kind: `short`, `math`, `yes_no` or `sentence`. It is needed if the gate has different
-                wordings for short and math questions. With `short` or no `kind`, the gate guesses
-                from the text whether a short question asks for yes or no. To overrule that guess,
-                pass `yes_no` if it does, or `sentence` if it does not.
+            kind: `short` or `math`. It is needed if the gate has a wording for each. A gate may
+                also have a separate wording for short questions that ask for yes or no, and it
+                guesses from the text when to use it. In place of `short`, pass `yes_no` to use
+                that wording, or `sentence` to avoid it.
             context: The passage, or a list of passages, if the labelled questions had one.
             **columns: A value for each other field of the wording, such as `title="Dune"` for
                 `{title}`.
@@ -269,10 +268,9 @@ class Gate:
             self._log.warning(_NO_REQUEST)
         # The completion must be split into thinking and answer just as the labelled ones were.
         reader, stop_strings = self.conditions.reading()
-        # Some servers send placeholder log-probabilities: all 0, and without alternative tokens.
-        # A very certain model's real values look the same, unless the request set `top_logprobs`.
-        # We trust such zeros if the request is known not to have set it, because this server
-        # gave real values for the labelled answers.
+        # Some servers send 0 as a placeholder for every log-probability. So values that are all 0
+        # normally count as real only if they come with alternative tokens. A request without
+        # `top_logprobs` gets no alternatives, so its zeros are accepted as they are.
         trusts_zeros = isinstance(request, Mapping) and not request.get("top_logprobs")
         decisions = []
         for trace in live_traces(completion, reader, stop_strings, trusts_zeros=trusts_zeros):

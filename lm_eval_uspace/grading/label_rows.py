@@ -89,20 +89,25 @@ class NamedCell:
         name_parts = TASK_LABEL.fullmatch(value)
         if not name_parts or name_parts["task"] != self.cell.task:
             return False
-        item_set = self.cell.items
-        # A report may use either hash. The first omits the wording and any few-shot examples.
-        hashes = (item_set.questions_sha256, item_set.content_sha256)
-        # `part_of` is set if the cell is one part of a larger evaluation, such as an imported log
-        # with only some items. A part's hashes differ from the tag, so we check the file instead.
-        if name_parts["tag"] and not item_set.part_of:
-            return any(sha256.startswith(name_parts["tag"]) for sha256 in hashes)
-        path_ending = name_parts["file"] or ""
-        # To tell apart two files of the same name whose folders are unknown, a report writes the
-        # start of one of `hashes` in place of the folder, as in "1a2b3c4d/quiz.csv". Remove this
-        # cell's prefix. Any other prefix stays, and makes the comparison of paths below fail.
-        for sha256 in hashes:
+        # A report merges cells that each hold a part of a task, and tags them all alike. The tag
+        # may then be another part's hash, so only the file is checked.
+        is_part_of_task = bool(self.cell.items.part_of)
+        tag = name_parts["tag"]
+        if tag and not is_part_of_task:
+            return any(sha256.startswith(tag) for sha256 in self._item_set_hashes())
+        return self._fits_file(name_parts["file"] or "")
+
+    def _item_set_hashes(self) -> tuple[str, str]:
+        """Return the two hashes by which a report may name this cell's set of questions."""
+        return self.cell.items.questions_sha256, self.cell.items.content_sha256
+
+    def _fits_file(self, path_ending: str) -> bool:
+        """Return whether `path_ending` is blank, or names this cell's question file."""
+        # If two files would get the same name, a report writes "1a2b3c4d/quiz.csv", with a hash in
+        # place of the folder. Remove this cell's hash. Any other stays, and fails the comparison.
+        for sha256 in self._item_set_hashes():
             path_ending = path_ending.removeprefix(f"{sha256[:8]}/")
-        if not path_ending:  # The name has no file, so there is nothing left to check.
+        if not path_ending:
             return True
         # Only whole names match, so that a row for a.csv is not taken to be about data.csv.
         question_file = self.cell.file().as_posix()

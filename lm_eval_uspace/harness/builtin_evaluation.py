@@ -29,6 +29,7 @@ from lm_eval_uspace.analysis.columns import FAILURE_STATUSES, QUESTION
 from lm_eval_uspace.analysis.read.build import build_table
 from lm_eval_uspace.analysis.read.run_cell import read_cell
 from lm_eval_uspace.analysis.stats.arrays import Bools
+from lm_eval_uspace.analysis.table import RunFolderCell
 from lm_eval_uspace.grading.grader import (
     FIRST_METRIC_RULE,
     NO_BINARY_METRIC_MESSAGE,
@@ -42,6 +43,7 @@ from lm_eval_uspace.harness.builtin_task import BuiltinTaskRecording
 from lm_eval_uspace.harness.metrics import RANKING_METRICS, Aggregations, shown_scores
 from lm_eval_uspace.harness.task import UspaceTask
 from lm_eval_uspace.scores.compute import absence_sentences
+from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
@@ -115,20 +117,22 @@ def _task_metrics(recording: BuiltinTaskRecording, item_ids: set[str]) -> Metric
     # All samples belong to the same run.
     store = VerdictStore([recording.samples[0].cell.run])
     metrics_by_sample: list[Metrics] = []
-    for sample in recording.samples:
+    for index, sample in enumerate(recording.samples):
         grader = Grader([sample.cell], store, recording.grading)
-        # Grade and score the answers. `keep=True` stores the verdicts in the run folder.
-        table = build_table([read_cell([sample.cell], grader, item_ids, keep=True)])
-        [only_entry] = table.run_folder_cells()  # The table was built from a single cell.
-        scored_cell = only_entry.cell
-        is_first_sample = not metrics_by_sample
-        if is_first_sample:
-            reason_by_absent_score = only_entry.run_facts.absent
-            _log_grading(recording, scored_cell, reason_by_absent_score, grader)
+        scored_cell, run_facts = _grade_and_score(sample.cell, grader, item_ids)
+        if index == 0:
+            _log_grading(recording, scored_cell, run_facts.absent, grader)
         metrics_by_sample.append(_status_shares(scored_cell) | _ranking_metrics(scored_cell))
     if len(metrics_by_sample) == 1:
         return metrics_by_sample[0]
     return _sample_means(metrics_by_sample)
+
+
+def _grade_and_score(stored_cell: Cell, grader: Grader, item_ids: set[str]) -> RunFolderCell:
+    """Return a cell's answers to these items with verdicts and scores, and the run's facts."""
+    raw_cell = read_cell([stored_cell], grader, item_ids, keep=True)  # `keep` stores the verdicts.
+    [result] = build_table([raw_cell]).run_folder_cells()
+    return result
 
 
 def _sample_means(metrics_by_sample: list[Metrics]) -> Metrics:

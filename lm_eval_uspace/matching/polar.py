@@ -24,9 +24,6 @@ _YES_OR_NO = re.compile(
     rf"""
     (?P<negation>(?:\bnot|n['\u2019]t)\ )?
     \b(?P<word>{"|".join(_MEANS_YES)})
-    # Look back at the word just matched, and reject it if it abbreviates "number", as in
-    # "the no. 1". Such a "no" comes after another word, and is followed by ". " and a digit.
-    (?<!\w\ no(?=\.\ \d))
     # One of these must follow the word. This rejects "no factors" and "no-one".
     (?=
         \ *(?:$|[^\w\ -])  # The end of the text or line, or punctuation other than a hyphen.
@@ -39,6 +36,8 @@ _YES_OR_NO = re.compile(
     """,
     re.VERBOSE,
 )
+# A "no." between a word and a digit abbreviates "number", as in "the no. 1".
+_NO_AS_NUMBER = re.compile(r"(?<=\w )no\. \d")
 # After one of these words, a yes or no is not the model's own answer: "if yes", "some say no".
 # The pattern is searched for in the text before the yes or no. Its final `[^.,;:\n]*$` allows none
 # of those separators in between, so that the word must be in the same clause as the yes or no.
@@ -77,6 +76,8 @@ def stated_yes_or_no(text: str) -> set[bool]:
     text = _REPEATED_INSTRUCTION.sub("", text)
     stated = set()
     for match in _YES_OR_NO.finditer(text):
+        if _NO_AS_NUMBER.match(text, pos=match.start("word")):
+            continue
         search_start = max(0, match.start() - _DISTANCING_REACH)
         if _DISTANCING.search(text, pos=search_start, endpos=match.start()):
             continue

@@ -57,16 +57,16 @@ class PromptEncoder:
         self.spec = spec
         self.setup = setup
         self.generation = setup.generation
-        # Our tasks have the form "user". A built-in task has the form "raw" on local weights, and
-        # "task" or "messages" on a server or in saved files.
-        is_builtin_task = setup.form != "user"
         self.has_ready_made_prompts = setup.form == "raw"
         if self.has_ready_made_prompts:
-            # This formatter only tokenises a prompt, and applies no chat template.
-            self.chat = ChatFormatter(spec.tokenizer, "task", setup.template_args)
+            # A formatter with the format "task" only tokenises, and applies no chat template.
+            self.chat = ChatFormatter(
+                spec.tokenizer, format="task", template_args=setup.template_args
+            )
             self.marker = setup.marker  # There is no template in which to find the marker.
         else:
             self.chat, self.marker = spec.chat(setup.system)
+        is_builtin_task = setup.form != "user"  # Only our own tasks have the form "user".
         self.rules = StopRules(
             tokenizer=spec.tokenizer,
             stop_tokens=self.generation.stop_tokens,

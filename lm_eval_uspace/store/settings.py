@@ -12,9 +12,9 @@ Each field is annotated with a `Setting` (see `schema.py`), whose arguments are,
   - By default, it is named in messages, and in a tag if the tag needs it to tell the runs apart.
   - `MAIN`: it is always named in both messages and tags.
   - `DERIVED`: it mostly follows from another field, so it is named only if nothing else differs.
-- `gate`: a gate is fitted on one run, and raises an error for a new answer that was generated with
-  other settings. This argument says when the gate compares the field. The default is always.
-  - `NEVER`: the gate does not compare it.
+- `gate`: when a gate requires a new answer to have the same value as the run that the gate was made
+  from. The default is always.
+  - `NEVER`: the value may differ.
   - `WITHIN_A_SOURCE`: only if the run and the answer have like sources, such as two servers.
   - `ACROSS_SOURCES`: only if they have unlike sources, such as a server and local weights.
   - `IF_LENS_MATTERS`: only if the gate's score needs the basis, or the run was steered.
@@ -115,8 +115,7 @@ class GenerationSettings(SettingsModel):
     """
     servers_own: Annotated[
         list[str] | None,
-        # A gate compares this list between a server and local weights, which apply every option.
-        # It lets the list differ between two servers, since the user does not choose the list.
+        # Local weights apply every option, so they do not sample like a server that has this list.
         Setting(Affects.TOKENS, "server's own sampling", gate=GateCheck.ACROSS_SOURCES),
     ] = None
     """The sampling options for which a server uses its own value instead of ours, as in ["top_k"].
@@ -244,9 +243,10 @@ class BasisSettings(SettingsModel):
     terms_sha256: Annotated[str | None, Setting(Affects.SIGNALS, "terms")] = None
     """A hash of the anchors and poles."""
     gain: Annotated[str | None, Setting(Affects.SIGNALS)] = None
-    """How the final norm's scale is read: "effective" (the applied factor) or "stored" (weight).
+    """How to read the *gain*, the factor by which the final normalisation scales each dimension.
 
-    The two differ in models such as Gemma, whose norm multiplies by 1 + weight.
+    The basis is computed from the output layer's weights times this gain. "stored" takes the gain
+    to be the norm's weight w. "effective" takes the factor really applied, which in Gemma is 1 + w.
     """
     final_norm: Annotated[str | None, Setting(Affects.SIGNALS, "final_norm_path")] = None
     """The name of the norm after the last block."""

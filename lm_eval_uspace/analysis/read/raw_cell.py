@@ -110,9 +110,8 @@ def _build_rows(
         columns.STORED_ANSWER: pd.Series(
             optional.get(columns.STORED_ANSWER, [None] * size), dtype=object
         ),
-        # Each answer's index in the per-answer arrays of `CellInfo`, such as `states`. Storing it
-        # lets us find an answer's data there even after the rows are filtered. A missing answer has
-        # no entry in those arrays, so its index has no meaning.
+        # Each answer's index in the per-answer arrays of `CellInfo`, such as `states`. It stays
+        # valid when the rows are filtered. It has no meaning for a missing answer.
         columns.ARRAY_ROW: np.arange(size),
     }
     for name in _TEXT_COLUMNS:
@@ -134,7 +133,8 @@ def _build_rows(
     rows.loc[~is_ungraded, columns.WHY_UNGRADED] = ""
     lacks_reason = is_ungraded & (rows[columns.WHY_UNGRADED] == "")
     rows.loc[lacks_reason, columns.WHY_UNGRADED] = counting.NO_LABEL
-    # A failed answer must take no part in a vote. Votes skip the rows whose `PREDICTION` is empty.
+    # Clear a failed answer's prediction, so that it does not count when we later look for the most
+    # common prediction among an item's answers.
     is_finished = rows[columns.STATUS].isin(columns.FINISHED_STATUSES)
     rows.loc[~is_finished, columns.PREDICTION] = ""
     return rows

@@ -74,15 +74,15 @@ def answer_table(layout: ScopeLayout) -> Json:
         is_sample: Whether some answers were left out.
     """
     cells = layout.cells
-    # `picks` maps a heading to its example answers, and `traces` maps an answer to its token data.
-    # Both identify an answer by the key (cell, row), where `row` is its index in the cell.
+    # `picks` maps a heading to its example answers. `traces` has the token data of those examples,
+    # and possibly of other answers. An answer's key is (cell, row), where `row` is its index there.
     picks, traces = shown_traces(layout.tasks)
     total = sum(len(cell.ids) for cell in cells)
     names = score_names(cells)
     step = _sampling_step(total, n_scores=len(names))
     most_characters = MOST_CHARACTERS if step == 1 else _SAMPLE_CHARACTERS
     rows_by_cell = {cell: set(range(0, len(cell.ids), step)) for cell in cells}
-    for cell, row in traces:  # An answer whose tokens are shown is always in the sample.
+    for cell, row in traces:  # These answers, and so all the picks, are always in the sample.
         rows_by_cell[cell].add(row)
     shown = []  # The key of each answer on the page, in the page's order.
     for cell, cell_rows in rows_by_cell.items():
@@ -202,8 +202,7 @@ def _question(item: Item) -> _Question:
 def _pack_question(question: _Question, limit: int) -> list[object]:
     """Return [text, the first few golds, the number of golds, has_main_gold], with texts cut."""
     n_aliases = min(MOST_ALIASES, limit // _CHARACTERS_PER_ALIAS)
-    n_golds = 1 + n_aliases  # The main gold comes first.
-    golds = [truncate_text(gold, limit) for gold in question.golds[:n_golds]]
+    golds = [truncate_text(gold, limit) for gold in question.golds[: 1 + n_aliases]]
     return [_cut_middle(question.text, limit), golds, len(question.golds), question.has_main_gold]
 
 

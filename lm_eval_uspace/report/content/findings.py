@@ -210,16 +210,14 @@ def _length_alone_sentence(scope: Scope) -> str:
     controlled = scope.estimate("length", "auroc_lc")
     opening = f"Length alone has an AUROC of {format_with_interval(raw)}, where 50 is chance."
     cannot_say = f"{opening} How much of the other scores is length cannot be said"
-    # A task with an undefined AUROC, raw or length-controlled, is normally *set apart*: it is left
-    # out of its model's mean and reported alone. `why_set_apart` says why the AUROC is undefined.
-    why_undefined = scope.why_set_apart
+    # A task that lacks either AUROC is reported apart from its model's mean. `why_set_apart` then
+    # says why that AUROC is undefined.
     if math.isnan(raw.value):
-        return f"AUROC is undefined: {why_undefined}."
-    # Tasks that are too small for length control stay in the mean only if they are the majority.
-    if scope.has_small_tasks:
+        return f"AUROC is undefined: {scope.why_set_apart}."
+    if scope.has_small_tasks:  # A mean includes small tasks only if most tasks are small.
         return f"{cannot_say}: most of the tasks are too small for length control."
     if math.isnan(controlled.value):
-        return f"{cannot_say}: {why_undefined}."
+        return f"{cannot_say}: {scope.why_set_apart}."
     if scope.is_equally_long:
         return "All answers are equally long, so length control has nothing to control here."
     if scope.has_single_length_bin:  # The lengths vary, but ties put a whole cell into one bin.
@@ -239,17 +237,15 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
     raw = {name: scope.estimate(name, "auroc") for name in scope.rankable_scores}
     below_chance = [name for name in raw if raw[name].high < _CHANCE_AUROC]
     # The claims "below chance" and "loses most" rest on an interval, so they need as many right and
-    # wrong answers as a verdict does. The check counts the answers that have the given scores.
-    # Passing "length" makes it count all scored answers, since each of them has a length.
+    # wrong answers as a verdict does. Every scored answer has a length, so all of them are counted.
     has_enough_answers = why_too_few_for_verdict(scope.cells, ["length"]) is None
     if below_chance and has_enough_answers:
         yield f"Below chance, with higher values on right answers: {join_titles(below_chance)}."
     complete_scores = [name for name in raw if raw[name].n == scope.n_scored]
     if not complete_scores:
         return
-    # Rank by the raw AUROC if tied lengths put all answers into one bin, or if some tasks have too
-    # few answers for length control.
-    if scope.has_single_length_bin or scope.has_small_tasks:
+    lacks_length_control = scope.has_single_length_bin or scope.has_small_tasks
+    if lacks_length_control:
         best = max(complete_scores, key=lambda name: raw[name].value)
         yield (
             f"Without length control {score_title(best)} comes highest, at "

@@ -14,6 +14,7 @@ from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.sources.recorder import Recorder
+from lm_eval_uspace.store.settings import ThinkingMarker
 from lm_eval_uspace.utils.errors import UspaceError
 
 # An allowance for the tokens of an empty thinking, such as `<think></think>`, and the stop token.
@@ -56,9 +57,8 @@ class ReplayJobBuilder:
         completion = answer.completion
         model = self.prompt_encoder.spec.name
         has_thinking = self.reader.split(completion).thinks
-        # Only thinking whose text the server sent needs a marker. `_generated_text` deals with
-        # hidden thinking.
-        has_visible_thinking = has_thinking and not _is_thinking_hidden(completion)
+        # `reasoning` is "" if the server reported thinking without sending its text.
+        has_visible_thinking = has_thinking and completion.reasoning != ""
         if has_visible_thinking and not self.prompt_encoder.marker:
             raise UspaceError(
                 f"{answer.where} has thinking, but {model} is replayed as a model without any. "
@@ -158,42 +158,49 @@ class ReplayJobBuilder:
     def _generated_text(self, answer: ItemCompletion) -> str:
         """Reconstruct the text as the model wrote it, with its thinking and markers."""
         completion = answer.completion
-        marker = self.prompt_encoder.marker
-        visible_tokens = len(self._encode(completion.content))
-        max_without_thinking = RETOKENISING_SLACK * visible_tokens + MARKER_TOKENS
-        is_thinking_hidden = _is_thinking_hidden(completion)
-        # Hidden thinking does no harm if it was empty. It was not empty if the server counted many
-        # more tokens than the visible text needs.
-        if is_thinking_hidden and completion.length > max_without_thinking:
+        thinking = completion.reasoning  # The thinking that the server sent apart from the content.
+        if thinking == "":  # The server reported such thinking, but sent no text for it.
+            self._check_content_has_all_tokens(answer)
+
+        # The content itself may hold the thinking. If the server has stripped `<think>` and
+        # `</think>` or the like from it, `text_with_markers` puts them back.
+        content_with_markers = self.reader.text_with_markers(completion)
+        marker = self.prompt_encoder.marker  # None for a model that does not think.
+        if thinking is None or not marker:
+            return content_with_markers
+        is_thinking_in_content = thinking == "" and marker.text in content_with_markers
+        if is_thinking_in_content:
+            return content_with_markers
+        return self._join_thinking_and_content(thinking, completion.content, marker)
+
+    def _check_content_has_all_tokens(self, answer: ItemCompletion) -> None:
+        """Raise `UspaceError` if the server counted many more tokens than the content has.
+
+        The surplus is thinking that the server has withheld.
+        """
+        n_content_tokens = len(self._encode(answer.completion.content))
+        if answer.completion.length > RETOKENISING_SLACK * n_content_tokens + MARKER_TOKENS:
             raise UspaceError(
                 f"{answer.where} came without its thinking, so it cannot be replayed. Have the "
                 "server return the thinking, or do not pass weights for a replay."
             )
 
-        # A server may send the thinking inside the content. If it has stripped `<think>` and
-        # `</think>` or the like from that content, `text_with_markers` puts them back.
-        inline_text = self.reader.text_with_markers(completion)
-        thinking = completion.reasoning  # None if the server reported no separate thinking.
-        if thinking is None or not marker:  # A model that does not think has no marker.
-            return inline_text
-        if is_thinking_hidden and marker.text in inline_text:
-            return inline_text  # The thinking only seemed hidden: it is inside the content.
-
-        # Otherwise the thinking is separate, and is "" if it was hidden. Join it to the content.
-        # `missing_opener` gives the text that opens the thinking, such as `<think>`, or "" if the
-        # prompt writes it. `closing_text` gives the marker with its usual white space.
+    def _join_thinking_and_content(
+        self, thinking: str, content: str, marker: ThinkingMarker
+    ) -> str:
+        """Return the two parts as one text, such as "<think>thinking</think>content"."""
         chat = self.prompt_encoder.chat
-        if not completion.content:  # The thinking never ended.
-            return missing_opener(chat, marker) + thinking
-        # Servers usually strip the white space around the marker. It is restored on each side
-        # of the marker, unless the server kept the white space on that side.
+        opener = missing_opener(chat, marker)  # Such as `<think>`, or "" if the prompt writes it.
+        if not content:  # The thinking never ended.
+            return opener + thinking
+        # Servers usually strip the white space around the marker. Restore the usual white space on
+        # each side where none is left.
         space_before, _, space_after = closing_text(chat, marker).partition(marker.text)
         if thinking != thinking.rstrip():
             space_before = ""
-        if completion.content != completion.content.lstrip():
+        if content != content.lstrip():
             space_after = ""
-        closing = space_before + marker.text + space_after
-        return missing_opener(chat, marker) + thinking + closing + completion.content
+        return opener + thinking + space_before + marker.text + space_after + content
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False))
@@ -209,11 +216,6 @@ class ReplayJobBuilder:
                     f"{spec.name} ends at {size - 1}. Name the weights that generated it."
                 )
         return list(ids)
-
-
-def _is_thinking_hidden(completion: Completion) -> bool:
-    """Return whether the server reported that the model thought, but sent no separate thinking."""
-    return completion.reasoning == ""
 
 
 def _first_difference(left: Sequence[int], right: Sequence[int]) -> int:

@@ -14,11 +14,14 @@ _LABEL_BY_WORD = dict.fromkeys(_GOOD_WORDS.split(), True) | dict.fromkeys(_BAD_W
 # Matches the prefix "thumb" or "thumbs" with its separator, so that it can be removed. No branch
 # matches "thumbs-1", whose dash could be a separator or a minus sign, so that rating is refused.
 _THUMBS_PREFIX = re.compile(
-    r"^thumbs?(?:"
-    r"[_ ]*(?=\d)"  # Before a digit: "thumbs_1" becomes "1".
-    r"|[_ ]+(?=-\d)"  # Before a negative number: "thumbs -1" becomes "-1".
-    r"|[-_ ]*(?![-_ \d])"  # Before a word: "thumb-up" becomes "up".
-    r")"
+    r"""
+    ^thumbs?
+    (?: [_ ]*  (?=\d)           # Before a digit: "thumbs_1" becomes "1".
+      | [_ ]+  (?=-\d)          # Before a negative number: "thumbs -1" becomes "-1".
+      | [-_ ]* (?=[^-_ \d]|$)   # Before other text, or at the end: "thumb-up" becomes "up".
+    )
+    """,
+    re.VERBOSE,
 )
 
 
