@@ -1,9 +1,9 @@
 """Convert the settings of chat requests to a common form, so that a gate can compare them.
 
 That form is `RequestValues`, a dict that lists the distinct values of each setting of a chat
-request, such as `{"temperature": [0.7]}`. A setting that is left out is unknown. The values have
-three origins: the settings and items of a run that we generated, the saved requests of an imported
-run, and the *live* request that a service hands to the gate.
+request, such as `{"generation.temperature": [0.7]}`. A setting that is left out is unknown. The
+values have three origins: the settings and items of a run that we generated, the saved requests of
+an imported run, and the *live* request that a service hands to the gate.
 
 The *labelled* requests are those of the answers that the gate was made from. *Further fields* are
 a request's fields that have no setting of their own, such as `response_format`.
@@ -62,10 +62,10 @@ def run_values(settings: RunSettings, saved: RequestValues) -> dict[str, list]:
     if isinstance(settings.engine, ServerSettings):
         template_args = {"chat_template_kwargs": settings.engine.chat_template_args or None}
         extra_body = settings.engine.extra_body
-        # Setting a field to None in `extra_body` removes it from the request. `merged_fields` skips
-        # such fields, so they are added back as None, to record that they were not sent.
-        removed = {name: None for name, value in extra_body.items() if value is None}
-        fields = merged_fields(fields, template_args, extra_body) | removed
+        fields = merged_fields(fields, template_args, extra_body)
+        for name, value in extra_body.items():
+            if value is None:  # None in `extra_body` removes the field from the request.
+                fields.pop(name, None)
     request = RequestSettings(
         system=settings.system,
         has_history=False,  # Earlier turns belong to an item, so `answer_values` adds them.
@@ -83,9 +83,11 @@ def answer_values(origin: AnswerOrigin, item: Item | None) -> dict[str, list]:
         values[HISTORY] = [True]
     item_system = _system_text(item.history) if item else None
     if item and item_system is not None:
-        run_system = _run_instruction(values.get(SYSTEM, [None]), item_system)
-        # `chat_messages` puts the run's instruction before the item's message, if the two differ.
-        values[SYSTEM] = [_system_text(chat_messages(run_system, item.messages))]
+        # The model was sent the run's instruction, if any, and then the item's own system message.
+        # If the two are the same, `chat_messages` keeps only one.
+        instruction = _run_instruction(values.get(SYSTEM, [None]), item_system)
+        sent_messages = chat_messages(instruction, item.messages)
+        values[SYSTEM] = [_system_text(sent_messages)]
     return values
 
 
@@ -93,16 +95,15 @@ def _run_instruction(run_systems: list[str | None], item_system: str) -> str | N
     """Return the system instruction that a run gave with all its items, or None if it gave none.
 
     Args:
-        run_systems: The run's values under `SYSTEM`. Usually this is just its instruction, or None.
-            An imported run may instead list the differing system messages of its saved requests,
-            or the name of their frame. Those belong to the items, and are not an instruction.
+        run_systems: The run's values under `SYSTEM`, such as ["Be brief."] or [None].
         item_system: One item's own system message, which is needed to recognise the frame's name.
     """
-    first, *others = run_systems
-    has_differing_messages = bool(others)
-    if has_differing_messages or _fits_frame(item_system, frame_name=first):
-        return None
-    return first
+    if len(run_systems) > 1:
+        return None  # An imported run whose requests had different system messages.
+    (run_system,) = run_systems
+    if _fits_frame(item_system, frame_name=run_system):
+        return None  # An imported run whose system messages each hold their item's passage.
+    return run_system
 
 
 def labelled_values(origin: AnswerOrigin, items: Sequence[Item]) -> dict[str, list]:

@@ -228,7 +228,7 @@ class Grader:
         verdict is *outdated* if another version of the rule made it.
 
         Args:
-            judge: Which stored verdicts of the `judge` rule are usable.
+            judge: Which stored verdicts of the `judge` rule are usable. Other rules ignore it.
                 - A model's name: that model's verdicts and those that needed no model, unless
                   they are outdated.
                 - `_ANY_CURRENT_JUDGE`: any model's verdicts, unless they are outdated.
@@ -250,16 +250,7 @@ class Grader:
             return Verdict.none(UNGRADED, "there is no gold")
 
         record = self.store.find(rule, cell, trace)
-        if not record:
-            return None
-        is_outdated = record.get("version") != _rule_version(rule)
-        if is_outdated:
-            # A string rule needs no model, so any caller can apply its current version instead.
-            accepts_outdated = rule == JUDGE and judge is _ANY_JUDGE_EVEN_OUTDATED
-            if not accepts_outdated:
-                return None
-        accepts_any_model = judge in (_ANY_CURRENT_JUDGE, _ANY_JUDGE_EVEN_OUTDATED)
-        if accepts_any_model or record.get("by") in (judge, _NO_MODEL):
+        if record and _is_usable_record(record, rule, judge):
             return _stored_verdict(record)
         return None
 
@@ -340,6 +331,20 @@ def _stored_task_verdicts(cells: Sequence[Cell]) -> Iterator[TaskVerdicts]:
     for cell in cells:
         for record in cell.records(TASK_VERDICTS_KIND).values():
             yield record["verdicts"]
+
+
+def _is_usable_record(record: Json, rule: str, judge: str | None) -> bool:
+    """Return whether a rule's stored verdict can be used. `judge` is as in `Grader.known`."""
+    is_current = record.get("version") == _rule_version(rule)
+    if rule != JUDGE:
+        return is_current  # A string rule needs no model, so it can always be applied again.
+    if judge is _ANY_JUDGE_EVEN_OUTDATED:
+        return True
+    if judge == _ANY_CURRENT_JUDGE:
+        return is_current
+    is_by_named_model = record.get("by") == judge
+    needed_no_model = record.get("by") == _NO_MODEL
+    return is_current and (is_by_named_model or needed_no_model)
 
 
 def _stored_verdict(record: Json) -> Verdict:

@@ -100,7 +100,7 @@ class _RunWriter:
         self.setup = setup
         self.run = run
         self.reusable_runs = reusable_runs
-        self.verdicts = VerdictStore([run])
+        self.verdicts = VerdictStore([run])  # The store also reads the sibling runs' verdicts.
         self.verb = "import" if source.is_import else "generate"
         label = "Importing" if source.is_import else "Generating"
         # The monitor shows the progress bar and checks each trace. If the source has only guessed
@@ -109,7 +109,6 @@ class _RunWriter:
             label, assumes_no_thinking=source.assumes_no_thinking(setup)
         )
         # The requests whose stored trace was rejected, for example because the item changed.
-        # `_find_duplicate` must not mistake such a trace for one that another process just stored.
         self.outdated: set[AnswerRequest] = set()
 
     def prepare_cell(self, cell: Cell, items: Sequence[Item]) -> list[AnswerRequest]:
@@ -161,7 +160,7 @@ class _RunWriter:
             # example. Only the trace is overwritten, so the files derived from its tokens are kept.
             write_trace(path, trace)
         elif stored := self._find_duplicate(request, cell, trace):
-            # Two processes can fill one run. Writing again would set the other's trace aside.
+            # Another process has just stored the same answer, so there is no need to replace it.
             self._keep_stored_trace(cell, stored)
         else:
             # Any earlier trace of the item moves to the cell's folder `set-aside/`.
@@ -200,7 +199,11 @@ class _RunWriter:
 
     def _find_duplicate(self, request: AnswerRequest, cell: Cell, trace: Trace) -> Trace | None:
         """Return the cell's trace if another process has stored the same answer in the meantime."""
-        if request in self.outdated or not cell.trace_path(trace.item_id).exists():
+        # A rejected trace must be replaced, even if it would now pass `_answers_request`. That can
+        # happen in an import, which records the new answer's hash before its trace is saved.
+        if request in self.outdated:
+            return None
+        if not cell.trace_path(trace.item_id).exists():
             return None
         stored = cell.find(trace.item_id)
         if not stored or stored.text != trace.text or stored.finish != trace.finish:

@@ -155,15 +155,17 @@ def why_ungraded(rule: str, verdict: Verdict, answer: StoredAnswer | None) -> st
         answer: None for options that were ranked by log-likelihood.
     """
     if rule not in RULES:
-        # `FIRST_METRIC_RULE` is normally replaced by the name of the task's first metric whose
-        # values are 0 or 1. It remains if there is no such metric, and then a label is needed.
-        return counting.NO_LABEL if rule == FIRST_METRIC_RULE else counting.NO_TASK_VERDICT
+        # The rule is still this placeholder only if none of the task's metrics is always 0 or 1.
+        has_no_usable_metric = rule == FIRST_METRIC_RULE
+        return counting.NO_LABEL if has_no_usable_metric else counting.NO_TASK_VERDICT
     if not (answer and answer.item.golds):  # Without a gold, only a label can grade the answer.
         return counting.NO_LABEL
-    if verdict.is_undecided:  # The rule has read the answer, so running it again would not help.
-        return counting.UNDECIDED
-    # Only the judge can have answers left to read, since a string rule is applied at once.
-    return counting.NO_JUDGE_VERDICT if rule == JUDGE else counting.UNDECIDED
+    awaits_judge = rule == JUDGE and not verdict.is_undecided
+    if awaits_judge:
+        return counting.NO_JUDGE_VERDICT
+    # The rule has read the answer, but could not tell whether it is right, or gave up on it, as
+    # after a timeout.
+    return counting.UNDECIDED
 
 
 def _verdicts(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> dict[str, Verdict]:

@@ -4,8 +4,9 @@ Both topics compare two scores on the same answers. In the second topic, "with a
 means U-Lens against the thinking entropy alone, which is U-Lens without its factor A-cone. That
 topic also compares A-cone with versions of it that use random directions in place of the basis.
 
-A comparison's *verdict* is its outcome, such as "better". Its `result` counts only the scored
-answers. Its `other_results` hold a result for each way of adding failed and undecided answers.
+A comparison's `result` holds the difference on the scored answers, and `other_results` holds the
+difference under each way of adding failed and undecided answers. `result.verdict` is the final
+outcome, such as "better", and takes all these ways into account.
 
 The *main* scopes are each model's mean over tasks, each task that is not part of such a mean, and
 the mean across models.
@@ -80,8 +81,9 @@ def _introduction(comparisons: list[ScoreComparison]) -> Iterator[str]:
     """Yield a paragraph for each family, which is a set of pairs that are tested together."""
     # Tasks with generated answers and tasks with ranked options can have different families.
     by_family = group_by(comparisons, lambda comparison: tuple(comparison.family.pairs))
-    for first, *_ in by_family.values():
-        family = first.family
+    for family_comparisons in by_family.values():
+        family = family_comparisons[0].family
+        scope = family_comparisons[0].scope
         # `about` is a sentence on why the pairs were chosen.
         paragraph = (
             f"{family.about} Items are resampled within each task, in the same way for both scores "
@@ -91,7 +93,7 @@ def _introduction(comparisons: list[ScoreComparison]) -> Iterator[str]:
         )
         if len(by_family) == 1:
             yield paragraph
-        elif first.scope.cells[0].info.ranks_options:
+        elif scope.cells[0].info.ranks_options:
             yield f"Tasks whose options are ranked: {paragraph}"
         else:
             yield f"Tasks with generated answers: {paragraph}"
@@ -178,7 +180,7 @@ def _summary(comparisons: list[ScoreComparison]) -> Iterator[str]:
     if len(by_pair) > _MOST_SUMMARISED:
         yield f"The tables have all {len(by_pair)} comparisons."
     if not with_verdict:
-        yield "That cannot be said for these answers. Each model's entry below says why."
+        yield "No comparison can be made on these answers. Each model's entry below says why."
 
 
 def _why_left_out(comparisons: list[ScoreComparison]) -> Iterator[str]:
@@ -207,8 +209,9 @@ def _comparison_tables(title: str, comparisons: list[ScoreComparison]) -> list[R
     level = percent_with_symbol(with_verdict[0].result.level)
     ways = _ways_of(with_verdict)
     header = ["Comparison", "Metric", "Verdict", f"Difference ({level} interval)"]
-    # For example, the way "truncated answers as wrong" gets the heading "With truncated as wrong".
-    header += [f"With {describe_way(way, scope).replace(' answers', '')}" for way in ways]
+    for way in ways:
+        description = describe_way(way, scope)  # For example, "truncated answers as wrong".
+        header.append("With " + description.replace(" answers", ""))
     header.append("Items")
     rows = [_table_row(comparison, ways) for comparison in with_verdict]
     return [ReportTable(title, header, rows, text_columns=3)]

@@ -107,14 +107,15 @@ def _accuracy_rows(
         task += f" of ANOTHER MODEL, {builtin.model}"
     file_name = builtin.path.stem if show_file else ""
     names = [TableEntry(scope.name), TableEntry(task, detail=file_name)]  # `detail` is small print.
-    # `estimate` takes a score's name. An accuracy has no score, so it uses the placeholder
-    # `ANSWERS`. "acc_all" counts failed answers as wrong, and "acc" uses only the scored answers.
+    # An accuracy belongs to no score, so the placeholder `ANSWERS` stands in for a score's name.
+    accuracy_with_failed_as_wrong = scope.estimate(ANSWERS, "acc_all")
+    accuracy_on_scored = scope.estimate(ANSWERS, "acc")
     all_items_row = [
         *names,
         TableEntry("all that each ran"),  # The column "Items".
         TableEntry(percent(builtin.accuracy)),
-        interval_entry(scope.estimate(ANSWERS, "acc_all")),
-        interval_entry(scope.estimate(ANSWERS, "acc")),
+        interval_entry(accuracy_with_failed_as_wrong),
+        interval_entry(accuracy_on_scored),
         TableEntry(NOT_AVAILABLE),  # The column "Difference" needs shared items.
     ]
     # `builtin.right` maps item ids to verdicts. It is None unless lm-eval ran with --log_samples.
@@ -139,8 +140,8 @@ def _can_compare_on_shared_items(scope: Scope) -> bool:
     # `_on_shared_items` would count an ungraded answer as wrong, although it may be right.
     if not all(cell.is_fully_graded for cell in scope.cells):
         return False
-    # Any answer that is still lacking is one whose request broke off. Such answers are left out.
-    # They tend to be long and wrong, so leaving out many would inflate our accuracy.
+    # An answer whose request broke off is not in `cell.ids`, so its item does not count as shared.
+    # Such answers tend to be long and wrong, so losing many of them would inflate our accuracy.
     return not scope.lacks_many_answers
 
 
@@ -162,7 +163,7 @@ def _on_shared_items(
 
     Returns:
         The built-in task's accuracy, our accuracy, and the difference (ours minus built-in). Our
-        answers count as wrong if they have no verdict.
+        failed answers, such as truncated ones, count as wrong.
     """
     # Each dict maps a cell to its `BootstrapSeries`: a series, and the number of answers behind it.
     builtin_series = {}

@@ -149,20 +149,11 @@ def _markdown_table(table: ReportTable) -> str:
 
 def terminal_report(document: Document) -> str:
     """Return a summary of about one screen, which starts with the main question and its answer."""
-    verdicts = [_verdict_line(headline) for headline in document.headlines if headline.is_listed]
-    summary = document.across_models  # Only a report on many models has this section.
-    # Each model has a verdict line, and their mean may have one too. If there are too many models
-    # to list, only the mean keeps its line, and the summary stands in for the others.
-    has_line_per_model = len(verdicts) > 1
-    paragraphs: list[str] = []
-    if summary and not has_line_per_model:
-        paragraphs += summary.answer
-    paragraphs += verdicts
-    paragraphs.append(document.how_to_read)
+    paragraphs = [*_main_answer(document), document.how_to_read]
     lines = [printable(document.question)] + [wrap_for_terminal(text, "  ") for text in paragraphs]
     blocks = ["\n".join(lines)]
-    if summary:
-        blocks += [terminal_table(table) for table in summary.tables]
+    if document.across_models:  # Only a report on many models has this summary section.
+        blocks += [terminal_table(table) for table in document.across_models.tables]
     if document.overview:  # A table of each model's best scores. None with too many models.
         blocks.append(terminal_table(document.overview))
     blocks += [_terminal_section(section) for section in document.sections if section.in_terminal]
@@ -173,6 +164,17 @@ def terminal_report(document: Document) -> str:
     ]
     blocks.append("\n".join(closing_lines))
     return "\n\n".join(blocks).rstrip()
+
+
+def _main_answer(document: Document) -> list[str]:
+    """Return the paragraphs that answer the report's main question in the terminal."""
+    verdicts = [_verdict_line(headline) for headline in document.headlines if headline.is_listed]
+    if not document.across_models:  # A few models: each has a verdict line.
+        return verdicts
+    if len(verdicts) > 1:  # More models, but still few enough for a verdict line each.
+        return verdicts
+    # Too many models to list: a summary replaces their lines. Their mean may still have a line.
+    return [*document.across_models.answer, *verdicts]
 
 
 def _terminal_section(section: Section) -> str:
@@ -203,10 +205,12 @@ def _trust_lines(headlines: Sequence[Headline]) -> Iterator[str]:
             # There is at least one sentence, and the first names the most serious problem.
             warning = f"{trust.short_answer}. {trust.sentences[0]}"
             names_by_warning.setdefault(warning, []).append(headline.scope_name)
-    for warning, names in list(names_by_warning.items())[:_MOST_WARNINGS]:
+    warnings = list(names_by_warning.items())
+    shown, hidden = warnings[:_MOST_WARNINGS], warnings[_MOST_WARNINGS:]
+    for warning, names in shown:
         subject = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
         yield wrap_for_terminal(f"Trust {subject}? {warning}")
-    n_hidden = sum(len(names) for names in list(names_by_warning.values())[_MOST_WARNINGS:])
+    n_hidden = sum(len(names) for _warning, names in hidden)
     if n_hidden:
         yield f"Warnings not shown here: {n_hidden:,}. See the full report."
 
