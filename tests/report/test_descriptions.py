@@ -48,3 +48,17 @@ def test_verdicts_from_a_tables_golds_are_said_to_be_computed_here(tmp_path):
     report = Report(tmp_path / "out", tmp_path / "t.csv")
     assert "graded here by comparing its predictions with its golds" in report.text
     assert "not computed here" not in report.text
+
+
+def test_a_mean_over_models_says_why_their_one_shared_task_has_no_length_control(tmp_path):
+    rng = np.random.default_rng(0)
+    lines = ["model,task,id,correct,length,doubt"]
+    for model in ("a", "b"):
+        for task in ("shared", f"only_{model}"):
+            for item in range(60):
+                lines.append(f"{model},{task},{item},{item % 2},{item + 1},{rng.random()}")
+    table = tmp_path / "scores.csv"
+    table.write_text("\n".join(lines))
+    report = Report(tmp_path / "out", table)
+    assert "cannot be said: " in report.text
+    assert ": None" not in report.text

@@ -21,7 +21,7 @@ from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS, AUROC_ALL, accuracy_bounds
 from lm_eval_uspace.analysis.numbers.random_bases import percentile
-from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.numbers.scopes import Scope, why_no_length_control
 from lm_eval_uspace.analysis.numbers.verdicts import why_too_few_for_verdict
 from lm_eval_uspace.analysis.score_names import fitted_names
 from lm_eval_uspace.analysis.stats.arrays import BALANCED_AUROC
@@ -210,14 +210,13 @@ def _length_alone_sentence(scope: Scope) -> str:
     controlled = scope.estimate("length", "auroc_lc")
     opening = f"Length alone has an AUROC of {format_with_interval(raw)}, where 50 is chance."
     cannot_say = f"{opening} How much of the other scores is length cannot be said"
-    # A task that lacks either AUROC is reported apart from its model's mean. `why_set_apart` then
-    # says why that AUROC is undefined.
+    why_undefined = why_no_length_control(scope.cells)
     if math.isnan(raw.value):
-        return f"AUROC is undefined: {scope.why_set_apart}."
+        return f"AUROC is undefined: {why_undefined}."
     if scope.has_small_tasks:  # A mean includes small tasks only if most tasks are small.
         return f"{cannot_say}: most of the tasks are too small for length control."
     if math.isnan(controlled.value):
-        return f"{cannot_say}: {scope.why_set_apart}."
+        return f"{cannot_say}: {why_undefined}."
     if scope.is_equally_long:
         return "All answers are equally long, so length control has nothing to control here."
     if scope.has_single_length_bin:  # The lengths vary, but ties put a whole cell into one bin.
