@@ -6,7 +6,8 @@ The method is Learn then Test (Angelopoulos et al. 2021). It has two steps:
    *chance*, the probability that the answer is wrong, from its scores.
 2. *The test* uses the other questions. A threshold keeps the answers whose chance is at most the
    threshold. An exact binomial test checks that the error rate of the kept answers is at most the
-   risk. Candidate thresholds are tested in rising order, and the highest that passes is chosen.
+   risk. Many candidate thresholds are tested, with a correction for multiple testing, and the
+   highest that passes is chosen.
 """
 
 from collections.abc import Sequence
@@ -103,14 +104,16 @@ def calibrate(data: CalibrationData, risk: float, level: float) -> Calibration:
     training = is_for_fit & is_finite(data.features)  # An answer needs all of its features.
     fit = Logistic.fit(data.features[training], data.wrong[training])
     training_chance = fit.probability(data.features[training])
-    # The lowest thresholds keep too few answers to pass, so testing begins higher up, at the
-    # indices in `starts`. From each start, testing moves upwards until a threshold fails.
+    # Testing moves upwards from each index in `starts` until a threshold fails. One start is the
+    # threshold that is likeliest to pass, judged on the training answers. The other is lower, in
+    # case the regression has overfitted. Each start gets half of the significance level.
     thresholds, starts = candidate_thresholds(data.wrong[training], training_chance, risk)
 
     tested = _one_answer_per_question(data, np.flatnonzero(~is_for_fit).tolist())
     chance = fit.probability(data.features[tested])
     n_kept, n_errors = kept_and_errors(data.wrong[tested], chance, thresholds)  # [thresholds] each
-    passing_index = highest_passing_threshold(p_values(n_kept, n_errors, risk), starts, level)
+    threshold_p_values = p_values(n_kept, n_errors, risk)
+    passing_index = highest_passing_threshold(threshold_p_values, starts, level)
     return Calibration(
         fit=fit,
         threshold=None if passing_index is None else float(thresholds[passing_index]),

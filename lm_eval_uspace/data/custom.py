@@ -239,8 +239,9 @@ def _read_kind(row: Row, *, has_options: bool) -> Kind:
     name = values.as_text(row.values.get("kind", ""))
     if not name:
         return "choice" if has_options else "short"
+    normalised_name = _kind_name(row)
     for kind, accepted_names in _KIND_NAMES.items():
-        if _kind_name(row) in accepted_names:
+        if normalised_name in accepted_names:
             needs_options = kind == "choice"
             if has_options != needs_options:
                 having = "has" if has_options else "has no"
@@ -297,7 +298,8 @@ def _refuse_possible_positions(
             continue
         answer = _read_golds(row, column)[0]  # A multiple-choice row has exactly one.
         if answer not in item.options:
-            # The column is ambiguous only if every answer in it is the text of an option.
+            # This answer names its option in another way, such as by the letter B. One such answer
+            # is taken as proof that the column does not hold positions.
             return
         lines.append(row.line)
         answers_with_options.append((answer, item.options))

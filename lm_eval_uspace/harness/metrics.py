@@ -86,7 +86,8 @@ class ScoreFilter(Filter):
             return []
         (cell,) = answer_table_of(answers).cells
         values = cell.column(self.score).tolist()
-        # A mask of the scored answers. It is all False if they are a biased sample of the cell.
+        # A mask of the scored answers. It is all False if they are a biased sample and many labels
+        # are lacking.
         is_measured = cell.measured_rows
         points: dict[str, ScorePoint] = {}
         for row, question in enumerate(cell.rows[columns.QUESTION]):
@@ -123,7 +124,8 @@ class AnswerFilter(Filter):
         statuses = table.rows[columns.STATUS].tolist()
         question_keys = table.rows[columns.QUESTION].tolist()
         forced = table.rows[columns.FORCED].tolist()
-        # With many lacking answers, any accuracy would be biased, so all its values are None.
+        # With many lacking answers, any accuracy would be biased, so all its values are None. This
+        # includes every cell that `ScoreFilter` leaves out for being a biased sample.
         reports_accuracy = not cell.lacks_many_answers
         # `acc_all` also requires that at most 1% of the answers are undecided, and that none awaits
         # a judge or a label.

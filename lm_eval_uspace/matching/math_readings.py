@@ -38,8 +38,8 @@ _QUALIFIER = re.compile(
     r"|dozen|factorial"
     # Fractions, as in "1 half" or "3 fourths".
     r"|half|halves|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths"
-    # "Squared" and "cubed" count only directly after an opening brace and a space, as in
-    # 3 \text{ squared}. In 3 \text{ cm squared}, the word belongs to the unit.
+    # A power of the number, as in 3 \text{ squared}, but not of a unit, as in 3 \text{ cm squared}.
+    # Only this spelling is recognised, with "{ " directly before the word.
     r"|(?<={ )(?:squared|cubed)"
     # "Or more", "or less", "under" and "over" in Chinese, Japanese and Korean.
     rf"|{cjk_numbers.BOUND}"
@@ -96,8 +96,9 @@ def readings(latex: str, other: str) -> list[str]:
     if matrix and "matrix" not in other:
         entries = matrix["entries"]
         # LaTeX separates rows with two backslashes, and columns with &.
-        has_rows_and_columns = "\\\\" in entries and "&" in entries
-        if not has_rows_and_columns:
+        is_one_row = r"\\" not in entries
+        is_one_column = "&" not in entries
+        if is_one_row or is_one_column:
             listed_entries = re.sub(r"\\\\|&", ",", entries).strip(" ,")
             candidates.append(f"({listed_entries})")
     return candidates

@@ -215,14 +215,14 @@ def _has_alternative(before: str, after: str, golds: Sequence[str]) -> bool:
         return False
     if _ALTERNATIVE_BEFORE.search(before):
         return True
-    added = _WORDS_AFTER_OR.match(after)
+    words_after_or = _WORDS_AFTER_OR.match(after)
     # What follows the "or" is another of the golds, so both name the same thing.
-    if added and phrases.golds_in(added[1], golds):
+    if words_after_or and phrases.golds_in(words_after_or[1], golds):
         return False
     if _ALTERNATIVE_AFTER.search(after):
         return True
-    # In a brief sentence, even an "or" that is not next to the gold probably offers an alternative
-    # to it: "It is red or dark X."
+    # In a brief sentence, an "or" probably offers an alternative even if it is not next to the
+    # gold. For example, the word "dark" separates it from the gold "blue" in "Red or dark blue".
     rest_of_sentence = _SENTENCE_END.split(before)[-1] + _SENTENCE_END.split(after)[0]
     is_brief = len(rest_of_sentence.split()) <= _MOST_WORDS_IN_BRIEF_SENTENCE
     return is_brief and bool(re.search(rf"\b{_OR}", rest_of_sentence))

@@ -131,8 +131,9 @@ class ServerSource(CompletionSource):
             )
         assert isinstance(stored.engine, ServerSettings)
         assert stored.generation  # It is None only in a run that generates no text.
-        client_args = {name: changes[name] for name in SERVER_ARGS if name in changes}
-        source = cls(is_replayed=bool(stored.weights), **(stored.engine.options | client_args))
+        stored_model_args: Json = stored.engine.options
+        new_client_args = {name: changes[name] for name in SERVER_ARGS if name in changes}
+        source = cls(is_replayed=bool(stored.weights), **(stored_model_args | new_client_args))
         # `extra_body` holds the user's additional request fields. The run stored any secret among
         # them as a placeholder that starts with `HIDDEN_PREFIX`, which the server would not accept.
         if HIDDEN_PREFIX in json.dumps(source.server.extra_body):
@@ -196,8 +197,8 @@ class ServerSource(CompletionSource):
         if traits.switch:
             # `traits.switch` names the way in which this server's thinking is turned on and off.
             request_fields_by_thinking = THINKING_SWITCHES[traits.switch]
-            fields_that_turn_on = request_fields_by_thinking[True]
-            thinking += f", asked for with {', '.join(fields_that_turn_on)}"
+            field_names = request_fields_by_thinking[True].keys()
+            thinking += f", asked for with {', '.join(field_names)}"
 
         logprobs = (
             "none" if self.engine.top_logprobs is None else "for every token, the thinking included"

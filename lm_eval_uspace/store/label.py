@@ -26,6 +26,11 @@ _YES_OR_NO = ("yes", "no", "true", "false")
 """Golds that say little about the question: two different questions often share them by chance."""
 _NO_TASK = "imported"
 """The task name of answers that were imported without a task."""
+_MIXABLE_WORDINGS = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
+"""The default wordings that `_matches_task_wording` accepts beside an item's own wording.
+
+A task can have yes-or-no questions among its short ones. Changing this list would change keys.
+"""
 
 
 class Place(NamedTuple):
@@ -120,10 +125,10 @@ def label_key(cell: Cell, trace: Trace) -> str:
     parts: list[object] = [question, instructions, trace.answer.strip()]
     if cell.items.is_builtin:
         # A built-in task writes its instructions into the prompt, so the key includes the prompt.
-        # A few-shot prompt cannot be used, because its examples change with the seed. In its place
-        # we use `unworded_sha256`, which hashes the task without the examples that the seed drew.
-        is_few_shot = bool(cell.items.unworded_sha256)  # A zero-shot task has no such hash.
-        parts += [cell.task, cell.items.unworded_sha256 if is_few_shot else item.prompt]
+        # A few-shot prompt changes with the seed, so it is replaced by a hash of the task's config
+        # and data. The config holds the instructions, and the hash is the same under every seed.
+        few_shot_task_hash = cell.items.unworded_sha256  # "" for a zero-shot task.
+        parts += [cell.task, few_shot_task_hash or item.prompt]
     is_partly_unknown = not item.question or item.has_lost_messages or instructions.possibilities
     if is_partly_unknown:
         # An import did not keep all that was asked: the question, its earlier messages, or which
@@ -200,8 +205,9 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
 def _matches_task_wording(sent_wordings: list[str], item: Item, user_wording: str) -> bool:
     """Return whether saved requests were worded as their task would have worded them.
 
-    One task can use several wordings. For example, it may ask some questions with a passage and
-    others without, or have yes-or-no questions among its short ones.
+    One task can use several wordings, so the requests may have more than the item's own. Each
+    further wording must be `user_wording` or, if there is none, one of `_MIXABLE_WORDINGS`. It may
+    also have a passage in front.
 
     Args:
         sent_wordings: The distinct wordings of the requests for items of this item's kind.
@@ -212,15 +218,9 @@ def _matches_task_wording(sent_wordings: list[str], item: Item, user_wording: st
     if wording_for_item not in sent_wordings:
         return False
 
-    # Every other sent wording must be one that the task could have given to another item.
-    other_sent_wordings = set(sent_wordings) - {wording_for_item}
-    if user_wording:
-        without_passage = [user_wording]
-    else:
-        # Only the kind "short" has more than one default wording. These are its two usual ones.
-        without_passage = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
-    with_passage = [prompts.with_passage_field(wording) for wording in without_passage]
-    return other_sent_wordings <= {*without_passage, *with_passage}
+    accepted = [user_wording] if user_wording else _MIXABLE_WORDINGS
+    accepted_with_passage = [prompts.with_passage_field(wording) for wording in accepted]
+    return set(sent_wordings) <= {wording_for_item, *accepted, *accepted_with_passage}
 
 
 def _system_message(item: Item) -> str:

@@ -49,9 +49,10 @@ def read_rich_signals(
     passes = ForcedPasses(runner, [trace.prompt_ids.tolist() for trace in traces])
     passes.max_rows = min(passes.max_rows, MAX_ROWS)
     if "states" in needs:
-        longest = max(len(trace.token_ids) for trace in traces)
-        row_bytes = longest * runner.architecture.width * _FLOAT32_BYTES
-        passes.max_rows = min(passes.max_rows, max(1, MAX_STATE_BYTES // row_bytes))
+        most_tokens = max(len(trace.token_ids) for trace in traces)
+        row_bytes = most_tokens * runner.architecture.width * _FLOAT32_BYTES
+        rows_that_fit = max(1, MAX_STATE_BYTES // row_bytes)
+        passes.max_rows = min(passes.max_rows, rows_that_fit)
 
     read_batch = partial(_read_batch, passes, needs)
     for sequence, holder in passes.run(list(trace_of), read_batch):
@@ -104,9 +105,10 @@ def _chunk_candidates(passes: ForcedPasses, chunk: ForcedChunk) -> tuple[Tensor,
     wanted_pairs = chunk.output_mask.nonzero()  # [wanted positions, 2]: a row and a position each.
     if len(wanted_pairs) == 0:  # The chunk lies wholly within the prompts.
         return top_logprobs, top_ids
-    chunk_size = passes.chunk  # A number of positions, which `passes` halves if memory runs out.
-    # Logits are large, so they are computed for at most `chunk_size` positions at a time.
-    for pairs in wanted_pairs.split(chunk_size):
+    # The logits of all rows together would be too large, so each step computes only as many as one
+    # row of a chunk can have. `passes` lowers that number if memory runs out.
+    pairs_per_step: int = passes.chunk
+    for pairs in wanted_pairs.split(pairs_per_step):
         rows, positions = pairs.T
         # `head_inputs` are the final hidden states, which the model's output head maps to logits.
         logprobs, ids = top_candidates(passes.runner.logits(chunk.head_inputs[rows, positions]))

@@ -197,9 +197,9 @@ def cut_to_first_screen(names: Sequence[str], compared: Sequence[str]) -> list[s
 def first_screen_scores(scope: Scope, compared: Sequence[str]) -> list[str]:
     """Return the scores of the first screen, in table order.
 
-    With `--show`, the first few scores that the flag names are chosen. Otherwise the order of
-    priority is: length and U-Lens, then the user's scores, and then the scores that we ship. In
-    both cases, the `compared` scores are never cut.
+    With `--show`, only the scores that this flag names can appear, in the flag's order. Otherwise
+    every score can appear, and the order of priority is: length and U-Lens, then the user's scores,
+    and then the scores that we ship. If too many can appear, those in `compared` are kept first.
     """
     shown = shown_scores(scope)
     if scope.show is not None:
@@ -215,13 +215,9 @@ def first_screen_scores(scope: Scope, compared: Sequence[str]) -> list[str]:
             auroc = scope.estimate(name, "auroc").value
         if math.isnan(auroc):
             auroc = 0
+        is_main_score = name in ("length", "ulens")
         # False sorts before True.
-        return (
-            name not in ("length", "ulens"),
-            is_shipped_score(name),
-            many_answers_lack(scope, name),
-            -auroc,
-        )
+        return not is_main_score, is_shipped_score(name), many_answers_lack(scope, name), -auroc
 
     chosen = cut_to_first_screen(sorted(candidates, key=sort_key), compared)
     return [name for name in scope.scores if name in chosen]
@@ -277,8 +273,7 @@ def _headings(scopes: Sequence[Scope]) -> list[str]:
     candidates = []
     differ_only_in_tag = len({remove_tag(model) for model in models}) == 1
     if differ_only_in_tag:
-        tags = [model.removeprefix(remove_tag(model)).strip(" []") for model in models]
-        candidates.append(tags)
+        candidates.append([_tag_of(model) for model in models])
     candidates.append([model.split("/")[-1] for model in models])
     candidates.append(models)
     for headings in candidates:
@@ -286,3 +281,8 @@ def _headings(scopes: Sequence[Scope]) -> list[str]:
         if "" not in headings and len(set(headings)) == len(scopes):
             return headings
     return [scope.name for scope in scopes]
+
+
+def _tag_of(model: str) -> str:
+    """Return "block=25" for "Qwen3-8B [block=25]", or "" for a name without a tag."""
+    return model.removeprefix(remove_tag(model)).strip(" []")

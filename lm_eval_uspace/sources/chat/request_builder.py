@@ -105,8 +105,8 @@ class RequestBuilder:
                     raise UspaceError(
                         f"The task {request.task} writes the start of the answer (gen_prefix), "
                         f"but {self.server.base_url} refuses or ignores continue_final_message. "
-                        "Use a server that follows it, such as vLLM, or use uspace-hf. Without "
-                        "--apply_chat_template, that start is sent as the end of the user's text."
+                        "Use a server that follows it, such as vLLM, or use uspace-hf. Or drop "
+                        "--apply_chat_template, to send that start as the end of the user's text."
                     )
             # These two calls run their checks now, so that `checked_completion` finds the results
             # already cached.
@@ -242,8 +242,8 @@ class RequestBuilder:
     def _context_length(self, setup: Setup) -> int | None:
         """Return the context length if the server may silently cut this run's prompts, else None.
 
-        Ollama cuts a prompt that does not fit, whereas other servers refuse it. The check tests
-        whether Ollama's context has room for a long prompt plus the longest possible answer.
+        The length is returned only for an Ollama server whose context is too short for a long
+        prompt plus the longest possible answer. Other servers refuse a prompt that does not fit.
         """
         longest_answer_tokens = max(setup.generation.budgets.values())
         return self.checks.context_window(longest_answer_tokens)

@@ -93,6 +93,7 @@ class _Request(NamedTuple):
     """A saved request's settings, with its item and the file that has its answer."""
 
     file: Path | None
+    """Never None in practice, since only groups that were read from one file have requests here."""
     item_id: str
     settings: RequestSettings
     instruction: str | None
@@ -203,13 +204,15 @@ class _RequestSorter:
             for name, value in (request.settings.further_fields or {}).items():
                 field_usage[name].add(value, request.item_id)
 
-        # A further field is part of the questions if it has many values and none of them looks like
-        # a setting. Every other further field counts as a setting, and each value gets its own run.
-        self._per_question_fields = {
-            name
-            for name, usage in field_usage.items()
-            if len(usage.counts) > MAX_REQUEST_VALUES and not usage.setting_hashes()
-        }
+        # The further fields that are part of the questions. Every other further field is a setting,
+        # and each of its values gets its own run.
+        self._per_question_fields: set[str] = set()
+        for name, usage in field_usage.items():
+            # A field with few values is always a setting, even if no two items share a value.
+            has_few_values = len(usage.counts) <= MAX_REQUEST_VALUES
+            is_setting = has_few_values or bool(usage.setting_hashes())
+            if not is_setting:
+                self._per_question_fields.add(name)
         # The hashes of the system messages that are a run's instruction. `stored_systems` may also
         # hold the names of frames, which do no harm here because no real message equals one.
         self._instructions = {digest(system) for system in stored_systems}
