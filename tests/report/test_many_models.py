@@ -11,6 +11,7 @@ from report.test_page import Page
 
 from lm_eval_uspace.report.content import answers
 from lm_eval_uspace.report.content.notes import _set_similar_apart
+from lm_eval_uspace.scores.choices import CHOICE_SCORES
 from lm_eval_uspace.utils.formatting import percent
 
 
@@ -52,6 +53,18 @@ def test_many_models_open_with_a_summary_and_one_plot(tmp_path, capsys):
     assert not re.search("<details[^>]* open", report.html)
     plots = {path.name for path in (report.out / "figures").glob("*.pdf")}
     assert plots == {"auroc-across-models.pdf"}
+
+
+@pytest.mark.slow
+def test_the_terminal_keeps_the_summary_beside_two_means_over_models(tmp_path, capsys):
+    cells = [(f"m{number}", task, 1) for number in range(9) for task in ("written", "ranked")]
+    frame = pd.DataFrame(make_columns(cells, 250))
+    for name in CHOICE_SCORES:
+        frame[name] = np.where(frame.task == "ranked", frame.good, "")
+    report_on(tmp_path, frame.to_dict("list"), "--compare", "good:noise")
+    terminal = capsys.readouterr().out
+    assert len(re.findall(r"^  all models", terminal, re.MULTILINE)) == 2
+    assert "It beats noise in" in " ".join(terminal.split())
 
 
 def test_each_line_names_the_score_that_it_judges(tmp_path, capsys):

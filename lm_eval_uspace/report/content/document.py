@@ -138,6 +138,7 @@ class Headline:
     scope_name: str
     entry_id: str
     """The HTML id of this summary on the page, such as `model-2`. Links point to it."""
+    is_mean_of_models: bool
     is_listed: bool
     """Whether this summary gets a line in the list of verdicts on the first screen.
 

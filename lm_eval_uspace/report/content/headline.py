@@ -148,6 +148,7 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
     return Headline(
         scope_name=scope.name,
         entry_id=page_anchor(scope, analysis),
+        is_mean_of_models=is_mean_of_models,
         is_listed=is_listed,
         verdict=verdict,
         gap=gap,

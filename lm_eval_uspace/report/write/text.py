@@ -168,10 +168,10 @@ def terminal_report(document: Document) -> str:
 
 def _main_answer(document: Document) -> list[str]:
     """Return the paragraphs that answer the report's main question in the terminal."""
-    verdicts = [_verdict_line(headline) for headline in document.headlines if headline.is_listed]
-    if not document.across_models:  # A few models: each has a verdict line.
-        return verdicts
-    if len(verdicts) > 1:  # More models, but still few enough for a verdict line each.
+    listed = [headline for headline in document.headlines if headline.is_listed]
+    verdicts = [_verdict_line(headline) for headline in listed]
+    lists_each_model = any(not headline.is_mean_of_models for headline in listed)
+    if lists_each_model or not document.across_models:
         return verdicts
     # Too many models to list: a summary replaces their lines. Their mean may still have a line.
     return [*document.across_models.answer, *verdicts]
