@@ -10,6 +10,9 @@ question is unknown. All keys of a cell have one form, its `question_form`:
 - "text": the question's own text, from a score table.
 - "identity": a hash of the question without any run's wording, so it matches across runs.
 - "prompt": a hash that can include the run's wording, so it matches only within the cell.
+
+items.csv has the keys in its column `question`, as the `AnswerTable` does. The DataFrame has the
+readable question in that column, and the keys in `question_key`.
 """
 
 import re
@@ -56,16 +59,14 @@ def load_answers(
     options = ReadingOptions.from_keywords({"grading": grading})
     table = read_inputs(as_paths(paths), options).table.without_fitted(FITTED_SCORES)
     frame = items_frame(table)
-    # items.csv may have question keys in `question`. This frame has them in `question_key` instead.
-    frame = frame.drop(columns=columns.QUESTION, errors="ignore")
     frame["seed"] = seeds_as_numbers(frame["seed"])
     has_whole_lengths = frame["length"].notna().all() and (frame["length"] % 1 == 0).all()
     if has_whole_lengths:
         frame["length"] = frame["length"].astype(np.int64)
 
-    _add_texts(frame, table)
-    question_keys = table.rows[columns.QUESTION]
-    if (question_keys != "").any():
+    frame = _with_texts(frame, table)
+    has_question_keys = (table.rows[columns.QUESTION] != "").any()
+    if has_question_keys:
         frame[columns.QUESTION_KEY] = _question_keys(table)
     # `table.infos` describes each cell. Its `unit` is "tokens" or "characters", if known. The unit
     # is exported even if all cells agree, since the user may join frames whose units differ.
@@ -82,12 +83,13 @@ def _stored_answers(table: AnswerTable) -> list[StoredAnswer | None]:
     return list(table.rows[columns.STORED_ANSWER])
 
 
-def _add_texts(frame: pd.DataFrame, table: AnswerTable) -> None:
-    """Add the readable texts to `frame`, in the columns `question`, `gold` and `answer`.
+def _with_texts(frame: pd.DataFrame, table: AnswerTable) -> pd.DataFrame:
+    """Return items.csv's rows with the readable `TEXT_COLUMNS` in place of any question keys.
 
     A row from a run folder has all three texts. A row from a score table has at most the question,
     which is recovered from its question key.
     """
+    frame = frame.drop(columns=columns.QUESTION, errors="ignore")
     stored = _stored_answers(table)
     if any(stored):
         no_texts = (None,) * len(TEXT_COLUMNS)
@@ -97,6 +99,7 @@ def _add_texts(frame: pd.DataFrame, table: AnswerTable) -> None:
         question_keys = cell.questions  # None if the cell's questions are unknown.
         if question_keys and cell.info.question_form == "text":
             frame.loc[cell.rows.index, "question"] = _question_texts(cell.task, question_keys)
+    return frame
 
 
 def items_frame(table: AnswerTable) -> pd.DataFrame:
@@ -163,10 +166,10 @@ def _per_row(table: AnswerTable, cell_values: Sequence[str]) -> pd.Series:
 
 
 def _question_keys(table: AnswerTable) -> pd.Series:
-    """Return each row's question key, with "identity:" in front of the keys of that form.
+    """Return the DataFrame's column `question_key`, in which "identity" keys get a prefix.
 
-    "identity" keys and "prompt" keys are both hashes. Without the prefix, the two forms could not
-    be distinguished when the frame is read again.
+    When the frame is read again, the prefix says that a hash may be matched across runs. This lets
+    a user join the frames of several calls. items.csv relies on its matched ids instead.
     """
     keys = table.rows[columns.QUESTION]
     forms = _per_row(table, [info.question_form for info in table.infos])

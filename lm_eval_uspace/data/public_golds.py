@@ -35,6 +35,8 @@ _MARKED_RESULT = re.compile(r"(?:^|\s)####[ \t]*(?P<result>[^#\n]+)$")
 _NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?")
 # The keys under which an object has golds. They are read in this order, so the main gold is first.
 _GOLD_KEYS = ("value", "text", "aliases")
+# The standard column for golds. It normally holds a single gold, whereas `answers` holds a list.
+_STANDARD_COLUMN = "answer"
 
 
 def marked_result(answer: str) -> str | None:
@@ -105,9 +107,9 @@ def has_gold(row: Row, answer_column: str) -> bool:
     elif value == []:
         gives_gold = False
     elif value == "[]":
-        # In the column `answer`, this text is a gold, as for a programming question whose result is
-        # `[]`. In any other column, such as `answers`, it stands for an empty list of golds.
-        gives_gold = answer_column == "answer"
+        # This text can be an empty list of golds, or the gold of a programming question whose
+        # result is `[]`. It is read as a gold only in the standard column.
+        gives_gold = answer_column == _STANDARD_COLUMN
     else:
         gives_gold = bool(str(value).strip())
     return gives_gold or _is_marked_impossible(row)

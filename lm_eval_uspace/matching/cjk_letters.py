@@ -49,9 +49,8 @@ _THE_ANSWER_IS = (
     rf"{_ANSWER}(?:应该?|應該?)?(?:[是为為は은:]|{_BEFORE_CAPITAL})"
     # "The correct one is" in Chinese, Japanese and Korean.
     r"|(?:正确|对)的是|正しいのは|(?:옳은|맞는) 것은"
-    # 选 or 选择 ("choose") before a capital. It must start a clause, or follow 故, 所以 or 因此
-    # ("so"), 应 ("should"), 我 ("I") or 答案 ("answer"). The first character class holds only the
-    # last character of each of these words: 以 for 所以, for example.
+    # 选 or 选择 ("choose") before a capital. It must start a clause, or follow the last character
+    # of 故, 所以 or 因此 ("so"), 应 ("should"), 我 ("I") or 答案 ("answer").
     rf"|(?:^|[故应應以此我案,。])[选選][择擇]?{_BEFORE_CAPITAL}"
 )
 # The Korean and Japanese words for "is", which end a sentence.
@@ -73,8 +72,8 @@ _TRANSLATIONS = [
     (rf"{_LETTER} ?{_IS_CORRECT}", r" (\1) is correct. "),
     # 답은, 答案是, 正解は, 故选 -> The answer is
     (_THE_ANSWER_IS, " The answer is "),
-    # If the letter after "The answer is" is followed by "is" or by the line's end, put the letter
-    # in brackets. `letters.py` would take a bare letter before a word for part of a name.
+    # Put the stated letter in brackets if `_FINAL_IS` or the line's end follows it. Otherwise
+    # `letters.py` would read "B 입니다" as a two-word term, like "B cells".
     # The answer is 、选项B 입니다 -> The answer is (B) 입니다
     (rf"The answer is [ :、,]*{_LETTER}(?= ?(?:{_FINAL_IS}|$))", r"The answer is (\1) "),
     # A line that is only B입니다 or Bです ("it is B") -> (B).

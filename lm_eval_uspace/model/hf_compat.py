@@ -130,19 +130,28 @@ def builtin_task_marker(
 
 
 def _marker_with_template(chat: ChatFormatter, spec: ModelSpec) -> ThinkingMarker | None:
-    """Return the marker for the prompts that `chat` renders, or None if the model does not think.
-
-    If the template has a switch, its position in `chat` overrules `spec.options.thinking`.
-    """
+    """Return the marker for the prompts that `chat` renders, or None if the model won't think."""
     switch = thinking_switch(chat)
     if not switch:
-        thinks = spec.options.thinking
-    elif _is_switched_on(chat, switch):
-        # Leave the decision to `detect_thinking`. A switch that is on by default does not prove
-        # that the model thinks, because a system instruction can still turn thinking off.
-        thinks = None
-    else:
-        thinks = False  # With None, `detect_thinking` could turn the switch on.
+        return _detect_marker(chat, spec, thinks=spec.options.thinking)
+    # `hf` leaves the switch as it is in `chat`, whatever a profile says about thinking.
+    if not _is_switched_on(chat, switch):
+        return _detect_marker(chat, spec, thinks=False)
+    # Even with the switch on, a system instruction can turn thinking off. So infer it.
+    return _detect_marker(chat, spec, thinks=None)
+
+
+def _detect_marker(
+    chat: ChatFormatter, spec: ModelSpec, *, thinks: bool | None
+) -> ThinkingMarker | None:
+    """Return the model's marker, or None if the model does not think.
+
+    Args:
+        thinks: Whether the model thinks, or None to infer that from `chat`.
+
+    Raises:
+        UspaceError: If the template contradicts `thinks`, or leaves the answer unclear.
+    """
     _, marker = detect_thinking(chat, replace(spec.options, thinking=thinks))
     return marker
 
@@ -170,8 +179,7 @@ def _marker_without_template(spec: ModelSpec) -> ThinkingMarker | None:
     # The model's chat template, if it has one, is used here only to detect the marker.
     prompt_format = "template" if spec.tokenizer.chat_template else "plain"
     chat = ChatFormatter(spec.tokenizer, prompt_format)
-    _, marker = detect_thinking(chat, replace(spec.options, thinking=True))
-    return marker
+    return _detect_marker(chat, spec, thinks=True)
 
 
 def builtin_task_formatter(spec: ModelSpec) -> ChatFormatter:

@@ -4,8 +4,9 @@ A score needs certain signals. If a source cannot give a signal such as the entr
 reason in `trace.lacks`, a mapping from signal names to reasons.
 
 There are two rich signals: "topk" holds the 20 likeliest tokens at each step (the *top 20*), and
-"states" holds each token's hidden state. They are normally not stored, so they can be missing even
-if `lacks` gives no reason. This module then works out the reason.
+"states" holds each token's hidden state. A trace stores the top 20 only if a server sent them, and
+never stores the states. So a rich signal can be missing even if `lacks` gives no reason. This
+module then works out the reason.
 """
 
 from collections.abc import Iterable
@@ -49,7 +50,7 @@ def _why_no_rich_signal(trace: Trace, signal: RichSignal, score_name: str) -> st
         # "top_logprob" is the mean log-probability of the top 20. The server never sent the top 20,
         # so the reason that was recorded for their mean applies here too.
         return f"{trace.lacks['top_logprob']}. {how_to_fix}"
-    # The server did send the top 20. This release would have stored them, so the trace is older.
+    # The server sent the top 20, yet the trace lacks them. Only earlier releases discarded them.
     return (
         "an earlier release stored these answers, and kept only the mean of the server's top 20. "
         f"{how_to_fix}. Or repeat the run or the import in another run_dir"

@@ -149,10 +149,10 @@ def _push_tokens(job: Job, tokens: list[int], trace: Trace | None) -> None:
     if len(job.tokens) != len(tokens):
         return
 
-    # The job took all the tokens. `job.push` detects most endings, but not the following two.
+    # The job took all the tokens. Set the two endings that `job.push` cannot see in a token.
     if trace and trace.finish == "non_finite":  # The logits became NaN or infinite.
         job.finish = "non_finite"
-    elif not tokens:  # The generation ended before its first token.
+    elif not tokens:  # vLLM can return an answer with no tokens, which counts as a normal stop.
         job.finish = "stop"
     if trace and job.finish:
         job.known_token_texts = trace.pieces()  # This saves decoding each token again.
@@ -204,9 +204,10 @@ def _needs_replay(
         return False
     if not np.isfinite(signals).all():
         return True
-    # An unfinished job needs the model anyway, so a replay of all its tokens costs little extra.
-    wants_all_coordinates = reread or not job.finish
-    if wants_all_coordinates and np.isnan(coordinates).any():
+    # A trace is usable without all its coordinates. So replay for them only if the user asks, or if
+    # it costs little because the model must read the tokens anyway, to continue the answer.
+    will_continue = not job.finish
+    if (reread or will_continue) and np.isnan(coordinates).any():
         return True
     if state is None:
         # No state is needed if the job has not yet reached its read-out token.

@@ -231,8 +231,7 @@ def gate_fields(stored: Json) -> Json:
 def _recognise_wordings(surroundings: list[list[str]]) -> list[list[str]]:
     """Return `[kind, wording]` for each default wording that occurs in the text that a gate stored.
 
-    The releases that wrote gates of format 1 supported only the default wordings. The stored text
-    has its placeholders filled in, so we search it for parts of a wording instead of the whole.
+    The releases that wrote gates of format 1 supported only the default wordings.
 
     Args:
         surroundings: Pairs of the text before a question and the text after it. Each has only as
@@ -241,14 +240,23 @@ def _recognise_wordings(surroundings: list[list[str]]) -> list[list[str]]:
     text = "".join("".join(pair) for pair in surroundings)
     recognised = []
     for kind, wording in WORDINGS.items():
-        longest_fixed_part = max(_PLACEHOLDER.split(wording), key=len)
-        opening = wording[:_WORDING_PREFIX_LENGTH]
-        # Both tests are needed. The "math" wording opens with a placeholder, so only its longest
-        # part can match. A "choice" prompt can have words such as "about law" between its opening
-        # and its longest part. If those words vary, the prompts' common text ends before that part.
-        if longest_fixed_part in text or opening in text:
+        if _occurs_in(wording, text):
             recognised.append([kind, wording])
     return recognised
+
+
+def _occurs_in(wording: str, stored_text: str) -> bool:
+    """Return whether a gate's stored text has a recognisable part of a wording.
+
+    The whole wording never occurs, because the prompts had their placeholders filled in.
+    """
+    longest_fixed_part = max(_PLACEHOLDER.split(wording), key=len)
+    if longest_fixed_part in stored_text:
+        return True
+    # The "choice" wording is "The following are ... questions (with answers){about}. Think step by
+    # step ...". If `{about}` differed between the prompts, the gate stored only the opening.
+    opening = wording[:_WORDING_PREFIX_LENGTH]
+    return opening in stored_text
 
 
 def server_traits(manifest: Json, thinking: bool | None) -> Json:

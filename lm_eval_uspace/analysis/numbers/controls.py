@@ -91,12 +91,14 @@ class Control:
                 if (score, metric) in results:  # Some seeds may lack the score.
                     series[cell] = results[score, metric]
         estimate = average_with_interval(series, LEVEL)  # `LEVEL` is the confidence level.
-        # If few answers have the `required_scores`, all resamples can agree by chance. The
-        # resulting interval of zero width is dropped. The control is never required, since it may
-        # be a computed difficulty, which is not in `cell.scores`.
-        required_scores = [] if score == self.name else [score]
+        # If few answers have the score, all resamples can agree by chance. The resulting interval
+        # of zero width is dropped.
         cells = list(series)
-        return without_zero_width_on_few_answers(estimate, cells, scores=required_scores)
+        if score == self.name:
+            # The control may be a computed difficulty, which the cells do not hold as a score. So
+            # count all scored answers, without requiring them to have any score.
+            return without_zero_width_on_few_answers(estimate, cells, scores=[])
+        return without_zero_width_on_few_answers(estimate, cells, scores=[score])
 
     @cached_property
     def _results(self) -> dict[CellKey, dict[ResultKey, BootstrapSeries]]:

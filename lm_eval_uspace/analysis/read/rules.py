@@ -37,7 +37,8 @@ class RuleChoice:
     task_rules: dict[str, str]
     """The rule for each built-in task: the name of a metric, or `JUDGE`.
 
-    A task is absent if its runs and logs have no rule in common.
+    It is `JUDGE` only if a gate was calibrated with the judge. `--grading judge` is kept in `asked`
+    instead. A task is absent if its runs and logs have no rule in common.
     """
 
     def grader(self, parts: Sequence[Cell]) -> Grader:
@@ -114,22 +115,18 @@ def choose_rules(
             usable[log.task].append(metrics)
             preferred[log.task].add(metrics[0])
 
-    # Each built-in task gets the first of these that exists:
-    # 1. A rule that `--grading` or the gate requests, and that can grade all its cells and logs.
-    # 2. The rule that all its cells and logs prefer.
-    # 3. The first metric that all its cells and logs have.
     task_rules = {}
     for task, metric_lists in usable.items():
+        # The metrics that can grade every cell and log of the task.
         shared = [name for name in metric_lists[0] if all(name in each for each in metric_lists)]
-        requested = [rule for rule in (named, *gate_rules) if rule in shared]
-        # `shared` has only metrics, so a gate's request for the judge is added separately.
-        # `--grading judge` is not added. It reaches the `Grader` through `asked`, and `task_rules`
-        # then names the metric that grades first.
-        if JUDGE in gate_rules:
-            requested.append(JUDGE)
-        if requested:
-            task_rules[task] = str(requested[0])
-        elif len(preferred[task]) == 1:
+        requested_metrics = [rule for rule in (named, *gate_rules) if rule in shared]
+        if requested_metrics:
+            task_rules[task] = str(requested_metrics[0])
+        elif JUDGE in gate_rules:
+            # This fixes no metric for the task. Each cell or log uses the one that `--grading`
+            # names if it can, or else its own first binary metric. The judge then regrades cells.
+            task_rules[task] = JUDGE
+        elif len(preferred[task]) == 1:  # All cells and logs prefer the same rule.
             task_rules[task] = next(iter(preferred[task]))
         elif shared:
             task_rules[task] = shared[0]

@@ -85,15 +85,13 @@ def _method_name(method: str) -> str:
     return f"{strategy.title()} {score_title(score)}".strip()
 
 
-def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
-    """Compare the best method with one answer alone, the majority and the shortest answer."""
-    # Two group sizes, here 1 and `results.k`, can be compared only on the same items.
+def _majority_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
+    """Compare the majority with a single answer, on the items that have `results.k` answers."""
+    majority = percent(results.accuracy[MAJORITY, results.k].value)
+    # At k = 1, `results` can also include items with fewer answers. `like_for_like` omits those.
     on_same_items = results.like_for_like or results
     single = on_same_items.accuracy[MAJORITY, 1]  # The majority of one is a single answer.
     gain = format_with_interval(on_same_items.gains[results.k], signed=True)
-    # The methods are compared at one size, so use the main results, as the table does.
-    majority = percent(results.accuracy[MAJORITY, results.k].value)
-    best = percent(results.accuracy[results.best, results.k].value)
     item_ids: set[str] = set()
     for cell in scope.cells:
         item_ids.update(cell.matched_ids)
@@ -108,8 +106,14 @@ def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
         f"and the majority of {results.k} on {majority}%. On the same questions, that is a gain of "
         f"{gain} points."
     )
+
+
+def _vote_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
+    """Say what the majority gains, and compare the best method with the two plain methods."""
+    yield from _majority_sentences(scope, results)
     if any(cell.undecided.any() for cell in scope.cells):
         yield "Undecided answers count as wrong in these numbers."
+    best = percent(results.accuracy[results.best, results.k].value)
     yield f"Of the ways to choose by a score, {_method_name(results.best)} is highest, at {best}%."
     for method, gap in results.against.items():
         rival = "the majority" if method == MAJORITY else "the shortest answer"
@@ -189,7 +193,7 @@ def _vote_plots(scope: Scope, results: VoteResults) -> Iterator[Plot]:
     for method, style in zip(methods, LINE_STYLES, strict=False):
         accuracies = [on_same_items.accuracy[method, k] for k in on_same_items.tokens]
         lines.append(draw_intervals(axes, costs, accuracies, style))
-    # Use a log axis if the costs span a wide range. The factor of 4 is a choice.
+    # Use a log axis if the costs span a wide range.
     logarithmic = min(costs) > 0 and max(costs) > 4 * min(costs)
     format_count_axis(axes, min(costs), max(costs), logarithmic=logarithmic)
     axes.set(xlabel=f"Cost, in {_cost_unit(scope)}", ylabel="Accuracy (%)")

@@ -133,9 +133,9 @@ class _ColumnBuilder:
         """Return a column of the baselines' costs, if the table has any baseline."""
         costs: dict[str, set[str]] = defaultdict(set)
         for _cell, run_facts in self.scope.run_folder_cells:
-            for method in run_facts.added:  # The baselines that `uspace score` added to the run.
-                for name in method.scores:
-                    costs[name].add(cost_text(method.stored))
+            for baseline in run_facts.added:  # Those that `uspace score` added to the run.
+                for name in baseline.scores:
+                    costs[name].add(cost_text(baseline.stored))
         if not any(name in costs for name in self.names):
             return []
         # A baseline has several costs if the cells were scored with different settings. The entry
@@ -178,10 +178,10 @@ def score_tables(scope: Scope) -> list[ReportTable]:
         *build.with_drop("auroc"),
         build.metric("Balanced (ours)", BALANCED_AUROC),
     ]
-    has_unscored_answers = not all(cell.scored.all() for cell in scope.cells)
-    # `AUROC_ALL` also includes the failed answers. It is undefined, and shown as such, if answers
-    # await a judge or a label.
-    if has_unscored_answers:
+    # `AUROC_ALL` covers the scored and the failed answers. If every answer is scored, it would only
+    # repeat the raw AUROC.
+    is_every_answer_scored = all(cell.scored.all() for cell in scope.cells)
+    if not is_every_answer_scored:
         auroc_columns.append(build.metric(all_answers_title(scope.cells), AUROC_ALL))
     auroc_columns += build.coverage() + build.cost() + build.paper_means()
     other_columns = [
@@ -265,8 +265,7 @@ def _caption(scope: Scope) -> str:
         )
     # `scope.scores` holds only the scores that every model and task in the scope has.
     omitted = [name for name in score_names(scope.cells) if name not in scope.scores]
-    # If the user chose the rows with `--show`, `omitted_row_sentences` names the absent ones below.
-    user_chose_rows = scope.show is not None
+    user_chose_rows = scope.show is not None  # `omitted_row_sentences` covers that case, below.
     if omitted and not user_chose_rows:
         sentences.append(f"Not every model and task has {join_titles(omitted)}.")
     if scope.lacks_many_answers:

@@ -47,10 +47,7 @@ def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Flo
     """
     blocks = runner.architecture.blocks
     width = runner.architecture.width
-    # `ForcedPasses` computes the common beginning of `prefixes` only once, and gives no outputs for
-    # it. That beginning never includes a prefix's last token, which is the first one that we want.
-    prefixes = [sequence.ids[: sequence.first_wanted_position + 1] for sequence in sequences]
-    passes = ForcedPasses(runner, prefixes)
+    passes = _passes_for(runner, sequences)
 
     def read_batch(batch: list[ForcedSequence]) -> Sequence[Tensor]:
         sums = torch.zeros(len(batch), len(blocks), width)
@@ -67,6 +64,17 @@ def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Flo
         raise MemoryError("the trace does not fit")
     stacked = np.array([means[sequence].numpy() for sequence in sequences], np.float32)
     return stacked.reshape(-1, len(blocks), width)  # Gives three axes even if `sequences` is empty.
+
+
+def _passes_for(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> ForcedPasses:
+    """Return a `ForcedPasses` that gives outputs at all the wanted positions of these sequences."""
+    # `ForcedPasses` reads the common beginning of the prompts only once, and gives no outputs for
+    # it. A prompt's last token always gets an output, so end each prompt at the first wanted token.
+    prompts = []
+    for sequence in sequences:
+        last_prompt_position = sequence.first_wanted_position
+        prompts.append(sequence.ids[: last_prompt_position + 1])
+    return ForcedPasses(runner, prompts)
 
 
 @contextmanager

@@ -168,12 +168,10 @@ class AnswerCollector:
         _check_match(item, prompt, task, line.where, has_answer=has_answer)
         # An item's `background` is its passage and its earlier messages.
         if line.messages and item.background and not item.is_contained_in(line.messages):
-            # The advice reads: put "columns": {"context": null} in --metadata. That setting leaves
-            # the passages out of the task's prompts.
             raise UspaceError(
                 f"{line.where} was sent without the passage or the earlier messages of item "
                 f"{item.id} of {task.name}, so it answers another question. If no request had the "
-                f"passage, put {NO_PASSAGE_SETTING}. Nothing was imported."
+                f"passage, use the setting {NO_PASSAGE_SETTING}. Nothing was imported."
             )
         return item
 
