@@ -390,21 +390,19 @@ class ScoredCell:
 
     @cached_property
     def is_fully_graded(self) -> bool:
-        """Whether no answer is undecided, and none awaits a judge or a label."""
-        return not (self.status == UNGRADED).any()
+        """Whether no answer has the status `ungraded`."""
+        return not self._ungraded.any()
 
     @cached_property
     def has_metrics_on_all_answers(self) -> bool:
         """Whether `acc_all` and `auroc_all`, which count failed answers as wrong, are defined.
 
-        This is a looser test than `is_fully_graded`, because a string rule leaves a few answers
-        undecided in nearly every large run. The two metrics skip undecided answers, as long as
-        those make up at most 1% of the rows (`MAX_MISSING_SHARE`, which also limits the share of
-        missing answers).
+        A string rule leaves a few answers undecided in nearly every large run. So the two metrics
+        skip undecided answers as if they were missing, and tolerate the same small share of them.
         """
         has_few_undecided = self.undecided.sum() <= MAX_MISSING_SHARE * len(self.rows)
         # Any other ungraded answer makes the metrics undefined, whether it is lacking or unsampled.
-        other_ungraded = (self.status == UNGRADED) & ~self.undecided
+        other_ungraded = self._ungraded & ~self.undecided
         return bool(has_few_undecided and not other_ungraded.any())
 
     @property
@@ -425,6 +423,11 @@ class ScoredCell:
         """Compute metrics on some rows, without intervals. The shape is [scores, metrics]."""
         values = np.array([self.column(name)[rows] for name in scores])
         return measure(Observations(self.wrong[rows], self.length[rows], values), metrics)
+
+    @property
+    def _ungraded(self) -> Bools:
+        """The rows with the status `ungraded`: they are undecided, or await a judge or a label."""
+        return self.status == UNGRADED
 
     def _is_in(self, answer_class: str) -> Bools:
         return self.rows[columns.COUNTS_AS].to_numpy() == answer_class

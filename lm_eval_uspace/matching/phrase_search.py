@@ -54,7 +54,7 @@ _RESPELT_WORD = re.compile(
     r"|ch|il|e|y|ust|t)?"  # The rest of March, April, June, July, August and "Sept".
 )
 # When a compound such as "sea horse" is matched with "seahorse", a part with fewer letters than
-# this counts as short. Short words can form another word by chance, as "to go" forms Togo.
+# this counts as short.
 _LEAST_COMPOUND_PART = 3
 
 
@@ -105,9 +105,6 @@ class _Phrase:
         forms = [[*self.head, last] for last in last_forms]
         # A compound may be spaced differently: "sea horse" matches "seahorse", and the reverse.
         compounds = {compound for compound in map("".join, forms) if compound.isalpha()}
-        # The gold "to go" must not match the text "Togo". Only the gold's last word may be short,
-        # as in "tae kwon do", which matches "taekwondo".
-        gold_may_be_compound = _are_long(self.head)
         n_phrase_words = len(self.head) + 1
         longest_run = n_phrase_words + 1  # The text may split one word of the phrase in two.
 
@@ -119,10 +116,17 @@ class _Phrase:
             last_end = min(start + longest_run, len(text_words) - 1)
             for end in range(start + 1, last_end + 1):
                 run = text_words[start:end]
-                # `_are_long` keeps the text "to go" from matching the gold "Togo".
-                is_compound = gold_may_be_compound and "".join(run) in compounds and _are_long(run)
+                is_compound = "".join(run) in compounds and not self._may_join_by_chance(run)
                 if run in forms or is_compound:
                     yield text_words[start - 1], text_words[end]
+
+    def _may_join_by_chance(self, run: list[str]) -> bool:
+        """Return whether a match that ignores spaces may be a coincidence of short words.
+
+        The gold "to go" must not match the text "Togo", nor the gold "Togo" the text "to go". Only
+        the gold's last word may be short, so that the gold "tae kwon do" matches "taekwondo".
+        """
+        return any(len(word) < _LEAST_COMPOUND_PART for word in [*self.head, *run])
 
     def _korean_occurrences(self, text_words: list[str]) -> Iterator[Neighbours]:
         """Yield each occurrence of a phrase that ends in Hangul, and so may have an ending.
@@ -139,10 +143,6 @@ class _Phrase:
                 end += 1
             if korean.is_form_of("".join(text_words[start:end]), phrase):
                 yield text_words[start - 1], text_words[end]
-
-
-def _are_long(parts: list[str]) -> bool:
-    return all(len(part) >= _LEAST_COMPOUND_PART for part in parts)
 
 
 class _PreparedGold:
@@ -307,9 +307,9 @@ class SearchableText:
     @cached_property
     def _all_letters(self) -> str:
         """A string that contains the `_required_letters` of every gold that occurs in the text."""
+        # A match can use letters that the readings drop, such as each A of "N. A. S. A.".
         only_letters = re.sub("[^a-z]+", "", self._folded)
-        # The readings are added because they can have other letters: "&" is read as "and", and
-        # articles are dropped.
+        # It can also use letters that only the readings have, such as "and" for "&".
         unspaced_readings = [reading.unspaced for reading in self._readings("usual", _ARTICLES)]
         return " ".join([only_letters, *unspaced_readings])
 

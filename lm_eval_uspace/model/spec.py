@@ -37,17 +37,17 @@ from lm_eval_uspace.store.settings import ThinkingMarker, WeightsIdentity
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 
-NEUTRAL_ARGS = {
+STANDARD_LOAD_ARGS = {
     *HUB_ARGS, "tokenizer", "dtype", "peft", "delta", "backend", "device", "device_map",
     "batch_size", "max_batch_size", "max_length", "parallelize", "max_memory_per_gpu",
     "max_cpu_memory", "offload_folder", "trust_remote_code", "logits_cache", "softmax_dtype",
     "truncation", "prefix_token_id", "use_fast_tokenizer", "add_bos_token", "low_cpu_mem_usage",
     "tokenizer_revision", "adapter_revision",
 }  # fmt: skip
-"""The loading arguments whose values are left out of a run's fingerprint.
+"""The loading arguments that are not copied into a run's fingerprint. All others are *overrides*.
 
-Some, such as `device`, change only where and how fast a model runs. The others are covered in
-another way. For example, the fingerprint includes an adapter's weights, but not its path (`peft`).
+Some, such as `device`, change only where and how fast a model runs. The fingerprint covers the rest
+in another way. For example, it has a hash of the weights in place of `revision` and `peft`.
 """
 BUILTIN_TASK_ARGS = ("think_end_token", "enable_thinking", "chat_template_args")
 """The arguments on thinking and the chat template that lm-eval's `hf` model accepts."""
@@ -78,7 +78,7 @@ class ModelSpec:
     def __init__(
         self, pretrained: str | PreTrainedModel, *, profile: str | None = None, **args: Any
     ) -> None:
-        # The annotation omits `str`, because this attribute is used only if `in_memory` is True.
+        # This is a string unless `in_memory` is True. Annotating it as a model avoids many casts.
         self.pretrained: PreTrainedModel = pretrained
         self.in_memory = not isinstance(pretrained, str)
         if isinstance(pretrained, str):
@@ -125,8 +125,10 @@ class ModelSpec:
 
     @property
     def _overrides(self) -> Json:
-        """The loading arguments outside `NEUTRAL_ARGS`, such as values for the model's config."""
-        return {name: value for name, value in self.load_args.items() if name not in NEUTRAL_ARGS}
+        """The loading arguments that are not standard, such as values for the model's config."""
+        return {
+            name: value for name, value in self.load_args.items() if name not in STANDARD_LOAD_ARGS
+        }
 
     @cached_property
     def dtype(self) -> str:

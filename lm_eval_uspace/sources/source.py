@@ -196,7 +196,7 @@ class Source(ABC):
     model: str
     """The model's name."""
     engine: BackendInfo
-    """The source's name, and those of its options that change the answers."""
+    """The run's setting `engine`: this source's name, and its options that change the answers."""
     seed: int | None = None
     """The run's seed, or None if the source's own arguments give none."""
     budget: int | None = None
@@ -266,13 +266,14 @@ class Source(ABC):
     def reopen(cls, run: Run, changes: Json) -> tuple["Source", Setup]:
         """Return the source and setup of a stored run, so that its model can be asked again.
 
-        The source "hf" overrides this method to load the model's weights locally. By default, other
-        sources use that override too.
+        By default, the result is a `LocalSource` with the model's weights, even if the run's
+        answers came from another source, such as saved files.
 
         `changes` are model arguments that override the stored ones. They may give the model's new
         location, for example, but must not select a different model.
         """
-        return source_class("hf").reopen(run, changes)
+        local_source_class = source_class("hf")  # `LocalSource`, which has its own `reopen`.
+        return local_source_class.reopen(run, changes)
 
     def facts(self, setup: Setup) -> dict[str, str]:
         """Return what was detected about the model, as labelled lines for the terminal."""

@@ -84,16 +84,13 @@ class _Answer(NamedTuple):
     key: str
     """Its `label_key`: today's hash of the question, system instruction, wording and answer."""
     gold_key: str
-    """A hash like `key` with the golds in place of the wording, or "" (see `label.gold_key`).
-
-    It identifies the same answer under another wording that asks the same thing.
-    """
+    """The value for `Label.gold_key`, which lets a label apply under another wording too."""
     place: Place
     """The run, cell and item under which the answer is stored."""
     golds_hash: str
-    """A hash of the golds alone, as in a label file of format 3. Empty if there are no golds."""
+    """The hash of the golds that a file of format 3 stores as "golds", or "" if there are none."""
     is_plain: bool
-    """Whether it was asked without earlier messages, a system instruction or a user's wording."""
+    """Whether it has no system instruction, no user's wording and no lost earlier messages."""
     earliest_time: float
     """A POSIX time before which the answer surely did not exist."""
 
@@ -165,7 +162,7 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
         is_certain = len(keys) == 1 and not is_doubtful
     else:
         # The original is gone, for example because the user deleted its run. We trust a copy only
-        # if no instruction or earlier message can have changed the meaning of the question.
+        # if no instruction or lost message can have changed the meaning of the question.
         is_certain = len(keys) == 1 and candidates[0].is_plain
 
     record = copies[0].record  # All copies have the same values for the fields below.
@@ -250,9 +247,15 @@ def _find_doubtful_paths(files: list[_OldFile]) -> set[Path]:
             bursts[-1].append(file)
         else:
             bursts.append([file])
-    # The bug added one label per edit, so only the first label of a burst can be mistaken. The
-    # mistake is harmless if that label applies to the same answers as the last, intended one.
-    return {burst[0].path for burst in bursts if _answer_keys(burst[0]) != _answer_keys(burst[-1])}
+    doubtful_paths = set()
+    for burst in bursts:
+        if len(burst) == 1:  # The bug always wrote an extra label before the intended one.
+            continue
+        suspect, intended = burst[0], burst[-1]
+        # The extra label is harmless if it applies to the same answers as the intended one.
+        if _answer_keys(suspect) != _answer_keys(intended):
+            doubtful_paths.add(suspect.path)
+    return doubtful_paths
 
 
 def _is_written_right_after(file: _OldFile, previous: _OldFile) -> bool:
@@ -331,7 +334,7 @@ def _records(folder: Path, pattern: str) -> Iterator[tuple[Path, Json]]:
 
 def _answer(cell: Cell, trace: Trace, earliest_time: float) -> _Answer:
     golds = trace.item.golds
-    # The model may have seen earlier messages that an old release did not store.
+    # Messages are *lost* if the model may have seen them, but an old release did not store them.
     has_lost_messages = trace.item.has_lost_messages
     # `instructions_of` returns a tuple whose fields are all empty if there was neither a system
     # instruction nor a wording that the user chose.

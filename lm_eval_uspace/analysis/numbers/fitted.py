@@ -124,7 +124,7 @@ def with_fitted_scores(table: AnswerTable, chosen: Sequence[str] | None = None) 
     for target, cell_values in in_parallel("Fitting", fits).items():
         # `cell_values` is empty if there were too few labels for the fit.
         for cell, values in zip(target.cells, cell_values, strict=False):
-            if target.score not in cell.scores:  # A cell may already have a `_transfer` version.
+            if target.score not in cell.scores:  # Never overwrite a score that the cell has.
                 new_scores[cell][target.score] = values
     return _with_aligned_columns(table.with_scores(new_scores, fitted=True))
 
@@ -170,13 +170,7 @@ def check_chosen_scores(
     if typed is None:
         return None
     spellings = {name.lower(): name for name in unfitted_names(cells)}
-    supervised = fitted_names(cells)
-    # `run_facts.added` lists the methods, such as baselines, that `uspace score` added to a cell.
-    # A method's `cost["labels"]` is 1 if the method was fitted on verdicts, and otherwise 0.
-    for _, run_facts in table.run_folder_cells(cells):
-        for method in run_facts.added:
-            if method.stored.cost["labels"]:
-                supervised += method.scores
+    supervised = _supervised_names(table, cells)
     for name in typed:
         if name.lower() in supervised:
             raise UspaceError(
@@ -189,6 +183,17 @@ def check_chosen_scores(
                 f"{', '.join(spellings.values())}."
             )
     return list(dict.fromkeys(spellings[name.lower()] for name in typed))
+
+
+def _supervised_names(table: AnswerTable, cells: Sequence[ScoredCell]) -> list[str]:
+    """Return the scores that were fitted on verdicts. All are ours, with names in lower case."""
+    names = fitted_names(cells)
+    for _, run_facts in table.run_folder_cells(cells):
+        for method in run_facts.added:  # The methods that `uspace score` added, such as baselines.
+            needs_labels = method.stored.cost["labels"]
+            if needs_labels:
+                names += method.scores
+    return names
 
 
 def _non_empty(cells: Sequence[ScoredCell]) -> list[ScoredCell]:
@@ -284,14 +289,15 @@ def _with_aligned_columns(table: AnswerTable) -> AnswerTable:
 
 
 def _combined_recipe(cells: list[ScoredCell], chosen: Sequence[str] | None) -> _Recipe | None:
-    """Return how to fit `combined`, or None if no score is selected as a feature.
+    """Return how to fit `combined`, or None if there is no score to fit it on.
 
-    The defaults never list length, so a fit on length alone needs `--scores length`.
+    Length is always a feature, but a fit on length alone is made only for `--scores length`.
     """
-    selected = feature_names(cells) if chosen is None else chosen
-    if not selected:
+    names = feature_names(cells, chosen)
+    is_length_chosen = chosen is not None and "length" in chosen
+    if not names and not is_length_chosen:
         return None
-    return _Recipe(partial(features_of, names=feature_names(cells, selected)), Logistic.fit)
+    return _Recipe(partial(features_of, names=names), Logistic.fit)
 
 
 def _probe_recipe(cells: list[ScoredCell]) -> _Recipe | None:

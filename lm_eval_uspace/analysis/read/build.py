@@ -88,10 +88,12 @@ def classify_cell(
 
 def _is_added_by_report(score: str, info: CellInfo) -> bool:
     """Return whether a cell's score is one that a report adds: a fitted score or `disagreement`."""
-    # A user's own column can also be named `disagreement`. The readers tell the two apart, and list
-    # only the report's score in `costly_scores`.
-    is_reports_disagreement = score == DISAGREEMENT and score in info.costly_scores
-    return score in info.fitted or is_reports_disagreement
+    if score in info.fitted:
+        return True
+    # Our `disagreement` compares the answers of several seeds, so it is marked as needing extra
+    # samples. A user's own column of that name is not.
+    needs_extra_samples = score in info.costly_scores
+    return score == DISAGREEMENT and needs_extra_samples
 
 
 def _with_matched_ids(cell: RawCell, matcher: ItemMatcher) -> pd.DataFrame:

@@ -224,21 +224,27 @@ class Scheduler:
         # `_may_join` accepts no job longer than `first`, so each row has `first`'s length at most.
         rows_within_token_limit = PREFILL_TOKENS // first.cached_length
         max_size = min(free_rows, max(PREFILL_ROWS_ALWAYS_ALLOWED, rows_within_token_limit))
-        started = self.job_count - len(self.waiting)
-        # The look-ahead grows with the number of started jobs, from one batch to MAX_BATCHES_AHEAD
-        # batches. The jobs that start out of order are then always a small part of the run so far.
-        look_ahead = max(self.max_rows, min(started // 2, MAX_BATCHES_AHEAD * self.max_rows))
-        for job in list(islice(self.waiting, look_ahead)):
+        for job in list(islice(self.waiting, self._look_ahead())):
             if len(group) < max_size and self._may_join(group, job):
                 self.waiting.remove(job)
                 group.append(job)
         return group
 
+    def _look_ahead(self) -> int:
+        """Return how many waiting jobs to search for jobs that can share a prefill.
+
+        The search covers one batch at first, and widens as the run goes on. If a run is interrupted
+        early, its few answers are then still near the front of the given order.
+        """
+        n_started = self.job_count - len(self.waiting)
+        fewest, most = self.max_rows, MAX_BATCHES_AHEAD * self.max_rows
+        return max(fewest, min(n_started // 2, most))
+
     def _may_join(self, group: list[Job], job: Job) -> bool:
         """Return whether a job can be prefilled together with a group.
 
-        A shorter row is padded on the right, and so gets the logits of a padding token. A new job
-        draws its first token from those logits, and therefore cannot be padded. A job that is
+        A prefill returns the logits at each row's last position, which is padding in a shorter row.
+        A new job draws its first token from those logits, and so cannot be padded. A job that is
         resuming (`job.tokens` is not empty) ignores the logits, and continues from the latest token
         that it generated. So we allow different lengths only if every job in the group is resuming.
         """

@@ -156,16 +156,18 @@ def _added_score_tables(table: AnswerTable) -> list[ReportTable]:
             rows.append([cell.name, method_record.method, cost, settings, counts])
     if not rows:
         return []
-    header = ["Answers of", "Method", "Extra passes / samples / labels", "Settings", "Counts"]
-    caption = "Cost is per item. Counts are summed over the items."
+    cost_title = "Extra passes / samples / labels"
+    header = ["Answers of", "Method", cost_title, "Settings", "Counts"]
+    caption = "Passes and samples are per item. Counts are summed over the items."
     return [ReportTable("Added scores", header, rows, caption, text_columns=len(header))]
 
 
 def _run_tables(table: AnswerTable) -> list[ReportTable]:
     """Return a table for each run folder, with its settings, provenance and item sets."""
     facts_by_cell = dict(table.run_folder_cells())
+    cells_by_folder = group_by(facts_by_cell, lambda cell: facts_by_cell[cell].run.path)
     tables = []
-    for run_cells in group_by(facts_by_cell, lambda cell: facts_by_cell[cell].run.path).values():
+    for run_cells in cells_by_folder.values():
         # All these cells belong to the same run, so its settings are read from the first cell.
         run_facts = facts_by_cell[run_cells[0]]
         fields = {"folder": run_facts.run.path.resolve().name}

@@ -135,8 +135,7 @@ def _minor_warnings(scope: Scope, analysis: Analysis) -> Iterator[str]:
         )
     if _has_weak_length_control(scope):
         yield "There are too few answers, or too many of one length, for a full length control."
-    # `reason` is set only if the verdict is "undefined". Such a lead has no finding to check.
-    if lead and not lead.result.reason:
+    if lead and not lead.result.reason:  # Only the verdict "undefined" has a `reason`.
         yield from _rule_dependence_warnings(lead, analysis)
     yield from _dispute_warnings(cells)
     if any(run_facts.retokenised for _, run_facts in scope.run_folder_cells):
@@ -187,19 +186,18 @@ def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
             )
             return
     # Even a few disputes matter if there are few wrong answers or few right ones, because AUROC is
-    # most sensitive to the smaller of the two groups. This second threshold is so easy to reach
-    # that it normally ignores the disputes which come only from the error-prone `paper` rule.
-    n_disputed = sum(_count_credible_disputes(cell) for cell in cells)
+    # most sensitive to the smaller of the two groups. This threshold is easy to reach, so we count
+    # only the credible disputes.
+    n_credible = sum(_count_credible_disputes(cell) for cell in cells)
     n_smaller_group = sum(_smaller_group_size(cell) for cell in cells)
-    if n_disputed and n_disputed >= _MANY_DISPUTES * n_smaller_group:
-        yield f"{graders} disagree on {counted(n_disputed, 'answer')}."
+    if n_credible and n_credible >= _MANY_DISPUTES * n_smaller_group:
+        yield f"{graders} disagree on {counted(n_credible, 'answer')}."
 
 
 def _count_credible_disputes(cell: ScoredCell) -> int:
-    """Count the answers on which the grading rules disagree, usually without the `paper` rule.
+    """Count a cell's disputes, ignoring the `paper` rule unless it is the rule in use.
 
-    The `paper` rule is ignored unless it is the rule in use. It is known to make mistakes, so a
-    different verdict from it is no reason to doubt a better rule.
+    The `paper` rule is known to make mistakes, so its verdict is no reason to doubt a better rule.
     """
     ignored_rule = None if cell.info.rule_in_use == PAPER_RULE else PAPER_RULE
     return sum(is_disputed(answer, but=ignored_rule) for answer in cell.answers)

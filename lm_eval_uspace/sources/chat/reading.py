@@ -124,18 +124,8 @@ class CompletionReader:
             marker = self.marker or marker_of_any_thinking(content)
         inline_markers = content.count(marker) if marker else 0
 
-        if completion.reasoning is None:
-            thinks_separately = False
-        elif completion.reasoning.strip():
-            thinks_separately = True
-        else:
-            # A blank `reasoning`, unlike None, means that the server reported thinking without its
-            # text. Unless the content has a marker or an opener, the server hid that thinking.
-            thinks_inline = inline_markers or marker_of_any_thinking(content)
-            thinks_separately = not thinks_inline
-
-        if thinks_separately:
-            # Add 1 for the marker that the server removed between `reasoning` and the content.
+        if _thought_outside_content(completion.reasoning, content, inline_markers):
+            # Add 1 for the marker that the server removed between the thinking and the content.
             # Blank content means that the thinking never ended.
             markers = 1 + inline_markers if content.strip() else 0
             return SplitText(thinks=True, markers=markers, answer=content.lstrip())
@@ -187,17 +177,9 @@ class CompletionReader:
             readout = count - 2  # The last token is normally the stop token, which is skipped.
         readout = max(0, min(readout, count - 1))  # The trace may have fewer than two tokens.
 
-        # `lacks` maps each missing part of the trace to the reason. Its keys are names in `Signal`.
-        lacks: dict[Need, str]
-        if completion.is_void:  # Every part is missing.
-            lacks = dict.fromkeys(get_args(Signal), completion.problem or "it was refused")
-        else:
-            # "distribution" stands for `entropy` and `mean_logprob`, which need the probabilities
-            # of the whole vocabulary.
-            lacks = {"distribution": _WHY_NEEDS_WEIGHTS, "coordinates": _WHY_NEEDS_WEIGHTS}
-            lacks.update(completion.lacks.items())
-            if markers and not tokens_spell_answer:
-                lacks["answer_start"] = "the server's tokens do not show where the answer starts"
+        lacks = _why_signals_are_missing(completion)
+        if markers and not tokens_spell_answer and not completion.is_void:
+            lacks["answer_start"] = "the server's tokens do not show where the answer starts"
 
         token_ids = completion.token_ids or [UNKNOWN_TOKEN_ID] * count
         # If the server sent log-probabilities, count the tokens at the end that did not get one.
@@ -247,6 +229,18 @@ class CompletionReader:
         return [""] * (completion.length - 1) + [text]
 
 
+def _thought_outside_content(reasoning: str | None, content: str, inline_markers: int) -> bool:
+    """Return whether the server took thinking out of the content, to send it apart or hide it."""
+    if reasoning is None:
+        return False
+    if reasoning.strip():
+        return True
+    # A blank `reasoning` says that the model thought. If the content lacks the thinking too, then
+    # the server hid it.
+    content_has_thinking = inline_markers or marker_of_any_thinking(content)
+    return not content_has_thinking
+
+
 def _with_usable_length(completion: Completion) -> Completion:
     """Return the completion with a length from which a trace can be built.
 
@@ -260,6 +254,18 @@ def _with_usable_length(completion: Completion) -> Completion:
     if completion.is_void:
         completion = replace(completion, length=max(1, completion.length), pieces=None)
     return completion
+
+
+def _why_signals_are_missing(completion: Completion) -> dict[Need, str]:
+    """Return `Trace.lacks`: the name of each missing signal, with the reason."""
+    if completion.is_void:
+        all_signals = get_args(Signal)
+        return dict.fromkeys(all_signals, completion.problem or "it was refused")
+    # "distribution" stands for `entropy` and `mean_logprob`, which need the probabilities of the
+    # whole vocabulary.
+    lacks: dict[Need, str] = {"distribution": _WHY_NEEDS_WEIGHTS, "coordinates": _WHY_NEEDS_WEIGHTS}
+    lacks.update(completion.lacks.items())
+    return lacks
 
 
 def _last_token_before(offset: int, text_ends: np.ndarray) -> int:

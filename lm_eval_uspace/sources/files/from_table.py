@@ -143,15 +143,15 @@ def _with_table_reasons(completion: Completion) -> Completion:
     `completion.lacks` maps each missing signal to its reason.
     """
     lacks = dict(completion.lacks)
-    # If `read_choices` has discarded the log-probabilities, as it does when all are 0, its reasons
-    # are not reworded. `Completion.has_bare_zeros` compares the reason with an exact text, to find
-    # the answers whose zeros may be real.
-    has_logprobs = completion.logprob is not None
-    if has_logprobs:
-        # "top_logprob" gets its own reason below. Any other signal can be missing only because an
-        # entry of the list is blank, or is the -9999 that servers write for an unknown value.
-        lacks = dict.fromkeys(lacks, "the answer's `logprobs` have a blank or -9999 among them")
     lacks["top_logprob"] = f"a table does not hold the {TOP} most likely tokens at each step"
+    if completion.logprob is None:
+        # `read_choices` discarded the log-probabilities, for example because all of them are 0. Do
+        # not reword its reason: `Completion.has_bare_zeros` checks for that exact text.
+        return replace(completion, lacks=lacks)
+    for signal in completion.lacks:
+        if signal != "top_logprob":
+            # Servers write -9999 for an unknown value.
+            lacks[signal] = "the answer's `logprobs` have a blank or -9999 among them"
     return replace(completion, lacks=lacks)
 
 
@@ -182,7 +182,8 @@ def _logprobs(value: Value) -> list[float]:
 def _text(values: dict[str, Value], column: str) -> str:
     """Return a row's text in a column, or "" if it lacks the column."""
     value = values.get(column, "")
-    if not isinstance(value, str):  # A JSON or Parquet file can hold a list or a dict here.
+    # `stream_rows` gives even numbers as text. Only a list or a dict is not a `str`.
+    if not isinstance(value, str):
         raise ValueError(f"its `{column}` is not a text. Give each answer a row of its own")
     return value
 
