@@ -34,12 +34,13 @@ def test_frames_that_were_loaded_apart_are_paired_by_question_and_not_by_row_num
         assert accuracy.low == accuracy.high == 0
 
 
-def test_a_question_that_starts_with_its_tasks_name_stays_whole():
+def test_a_question_that_starts_with_its_tasks_name_stays_whole(tmp_path):
     long_questions = [f"translate sentence number {number} into French" for number in range(30)]
     questions = [*long_questions, "short one"]
     ours = pd.DataFrame({"model": "a", "task": "translate", "question": questions})
     ours = ours.assign(id=range(31), correct=np.arange(31) % 2, length=range(1, 32))
-    assert set(load_answers(ours)["question"]) == set(questions)
+    ours.to_csv(tmp_path / "ours.csv", index=False)
+    assert set(load_answers(tmp_path / "ours.csv")["question"]) == set(questions)
 
     theirs = ours.assign(model="b", task="french", id=range(100, 131))
     both = pd.concat([ours, theirs])

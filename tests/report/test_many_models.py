@@ -64,7 +64,7 @@ def test_the_terminal_keeps_the_summary_beside_two_means_over_models(tmp_path, c
     report_on(tmp_path, frame.to_dict("list"), "--compare", "good:noise")
     terminal = capsys.readouterr().out
     assert len(re.findall(r"^  all models", terminal, re.MULTILINE)) == 2
-    assert "It beats noise in" in " ".join(terminal.split())
+    assert "good is the score tested in all 18 pairs of model and task" in terminal
 
 
 def test_each_line_names_the_score_that_it_judges(tmp_path, capsys):
