@@ -39,8 +39,8 @@ _QUALIFIER = re.compile(
     # Fractions, as in "1 half" or "3 fourths".
     r"|half|halves|thirds?|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand)ths"
     # A power of the number, as in 3 \text{ squared}, but not of a unit, as in 3 \text{ cm squared}.
-    # Only this spelling is recognised, with "{ " directly before the word.
-    r"|(?<={ )(?:squared|cubed)"
+    # The word must therefore come first in its braces, with or without a space before it.
+    r"|(?:(?<={)|(?<={ ))(?:squared|cubed)"
     # "Or more", "or less", "under" and "over" in Chinese, Japanese and Korean.
     rf"|{cjk_numbers.BOUND}"
     r")(?=s?\b)"  # An extra "s" may follow any of these words, so "primes" gives "prime".

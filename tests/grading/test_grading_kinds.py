@@ -45,6 +45,7 @@ def maths(text, gold):
         (r"10 \text{ months}", "10", "1"),
         (r"3 \text{ prime numbers}", "3", "2"),
         (r"3 \text{ squared}", r"3 \text{ squared}", "3"),
+        (r"3\,\text{squared}", r"3 \text{ squared}", "3"),
         (r"\frac{4}{2}\binom{4}{2}", "12", "8"),
         (r"3\,4", "3, 4", "7"),
         ("2[3]", "6", "5"),
