@@ -165,6 +165,20 @@ def test_one_answer_and_a_majority_are_compared_on_the_same_items(tmp_path):
     assert report.number("votes", method="majority", k="1") == pytest.approx(0.62)
 
 
+@pytest.mark.slow
+def test_the_majoritys_gain_is_the_difference_of_the_two_accuracies_beside_it(tmp_path):
+    """A third of the items have two wrong answers and then two right. The others have two right."""
+    rows = []
+    for item in range(90):
+        verdicts = [0, 0, 1, 1] if item % 3 == 0 else [1, 1]
+        for seed, right in enumerate(verdicts):
+            rows.append((item, seed, "A" if right else "B", right, 5 + seed, item))
+    columns = dict(zip(COLUMNS, zip(*rows, strict=True), strict=True))
+    report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
+    assert "One answer is right on 83.3%, and the majority of 2 on 83.3%" in report.text
+    assert "that is a gain of +0.0" in report.text
+
+
 def test_an_unlabelled_answer_still_counts_in_the_others_disagreement(tmp_path):
     rows = [
         (item, seed, "A", "" if (item, seed) == (0, 0) else item % 2, 5, item)

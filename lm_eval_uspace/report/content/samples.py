@@ -87,24 +87,24 @@ def _method_name(method: str) -> str:
 
 def _majority_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
     """Compare the majority with a single answer, on the items that have `results.k` answers."""
-    majority = percent(results.accuracy[MAJORITY, results.k].value)
-    # At k = 1, `results` can also include items with fewer answers. `like_for_like` omits those.
-    on_same_items = results.like_for_like or results
-    single = on_same_items.accuracy[MAJORITY, 1]  # The majority of one is a single answer.
-    gain = format_with_interval(on_same_items.gains[results.k], signed=True)
+    majority = results.accuracy[MAJORITY, results.k]
+    gain = results.gains[results.k]
+    # A single answer's accuracy on the same items. The result for k = 1 can include further items.
+    single = majority.value - gain.value
     item_ids: set[str] = set()
     for cell in scope.cells:
         item_ids.update(cell.matched_ids)
-    n_items_used = single.n
+    n_items_used = majority.n
     if n_items_used < len(item_ids):  # Some items have too few answers, or ungraded ones.
         yield (
             f"This is on the {n_items_used:,} items that have {results.k} answers or more, "
             "all graded."
         )
     yield (
-        f"One answer is right on {percent(single.value)}%, "
-        f"and the majority of {results.k} on {majority}%. On the same questions, that is a gain of "
-        f"{gain} points."
+        f"One answer is right on {percent(single)}%, "
+        f"and the majority of {results.k} on {percent(majority.value)}%. "
+        f"On the same questions, that is a gain of "
+        f"{format_with_interval(gain, signed=True)} points."
     )
 
 
@@ -137,7 +137,7 @@ def _vote_summary(all_results: Mapping[Scope, VoteResults]) -> Iterator[str]:
     gains = {}
     against_majority = {}
     for scope, results in all_results.items():
-        gains[scope] = (results.like_for_like or results).gains[results.k]
+        gains[scope] = results.gains[results.k]
         verdict = results.against[MAJORITY].verdict
         against_majority[scope] = _outcome("the best choice by a score", verdict, "the majority")
     median_gain = median_and_range([gain.value for gain in gains.values()], signed=True)
