@@ -33,7 +33,7 @@ from lm_eval_uspace.analysis.numbers.fitted import (
     unused_score_sentences,
 )
 from lm_eval_uspace.analysis.numbers.shared_sample import counted_in_proportion
-from lm_eval_uspace.analysis.questions import question_names, repeat_sentences
+from lm_eval_uspace.analysis.questions import QuestionName, question_names, repeat_sentences
 from lm_eval_uspace.analysis.read.inputs import ReportInputs
 from lm_eval_uspace.analysis.table import RunFolderCell
 from lm_eval_uspace.data.item import OWN_FILE_PREFIX
@@ -129,9 +129,7 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
     """
     features, wrong = [], []
     answer_questions: list[tuple[str, str]] = []
-    # `calibrate` tests one random answer to each question, which it picks by hashing the answers'
-    # seeds. So each answer to a question needs a different entry here.
-    unique_seeds = []
+    answer_keys = []
     # A mask of each cell's rows to use, subsampled so that no task is overrepresented. If 50% of
     # one task is labelled and 10% of another, only a fifth of the first task's rows remain.
     counted_rows = counted_in_proportion(cells)
@@ -141,24 +139,29 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
         features.append(cell_features[counted_rows[cell]])
         wrong.append(cell.wrong[counted_rows[cell]])
         for row in np.flatnonzero(counted_rows[cell]):
-            # A question is named by the task and the matched id of the first item that asks it.
-            question = questions[row]
-            answer_questions.append(question)
-            own_id = cell.matched_ids[row]
-            if own_id == question.matched_id:
-                unique_seeds.append(cell.seed)
-            else:  # This item repeats the first item's question, under the same seeds.
-                unique_seeds.append(f"{cell.seed} {own_id}")
+            answer_questions.append(questions[row])
+            answer_keys.append(_answer_key(questions[row], cell.matched_ids[row], cell.seed))
     return CalibrationData(
-        np.concatenate(features), np.concatenate(wrong), items=answer_questions, seeds=unique_seeds
+        np.concatenate(features), np.concatenate(wrong), items=answer_questions, seeds=answer_keys
     )
+
+
+def _answer_key(question: QuestionName, matched_id: str, seed: str) -> str:
+    """Return a text that tells an answer apart from the other answers to its question.
+
+    `calibrate` hashes these keys to pick one random answer to each question. The seed is usually
+    enough. But if the items q1 and q7 ask the same question, that question is named q1 and has two
+    answers under seed 0. Their keys are "0" and "0 q7".
+    """
+    return seed if matched_id == question.matched_id else f"{seed} {matched_id}"
 
 
 def _check_cells(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) -> None:
     """Raise an `UspaceError` if these cells cannot be used to make a single gate."""
-    # `n_missing` counts the requests that broke off. Cells that have only such requests pass this
-    # check, because the next one refuses them with advice on how to get the missing answers.
-    if not any(cell.n_scored or cell.n_missing for cell in cells):
+    has_scored_answers = any(cell.n_scored for cell in cells)
+    requests_broke_off = any(cell.n_missing for cell in cells)
+    # Requests that broke off are left to the next check, whose error says how to get their answers.
+    if not has_scored_answers and not requests_broke_off:
         raise UspaceError(
             "No answer here is finished and has a verdict. `uspace report` shows their statuses, "
             "and `uspace grade --labels` stores your own verdicts."

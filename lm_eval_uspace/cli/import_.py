@@ -173,10 +173,11 @@ def _new_settings(source: ImportSource, setup: Setup, system: str | None) -> Run
         # The files include the requests, which show the instruction that was really sent.
         return settings.with_changes(request=source.saved.request)
 
+    # A replayed run has the instruction in `settings.prompt`. Other imports keep it in `request`.
     is_replayed = settings.weights is not None
-    if system and not is_replayed:  # A replayed run's `settings` already include the instruction.
+    if system and not is_replayed:
         return settings.with_changes(request=RequestSettings(system=system))
-    return settings.with_changes(request=None)
+    return settings
 
 
 def _run_settings(
@@ -188,8 +189,8 @@ def _run_settings(
         UspaceError: If that run exists, and has another answer to one of the items.
     """
     settings = {source: _new_settings(source, setup, system) for source, setup in setups.items()}
-    for sources in group_by(settings, lambda source: settings[source].fingerprint).values():
-        # These sources have the same fingerprint, so they share their settings and their run.
+    sources_by_fingerprint = group_by(settings, lambda source: settings[source].fingerprint)
+    for sources in sources_by_fingerprint.values():  # These share their settings and their run.
         new_settings = settings[sources[0]]
         groups = [source.saved for source in sources]
         # Answers that are imported once with their requests and once without get two fingerprints.

@@ -23,10 +23,11 @@ BOUND = "(?:이상|이하|미만|초과|以上|以下|未満)"
 _SMALL_SCALES = {"十": 10, "百": 100, "千": 1000, "십": 10, "백": 100, "천": 1000}
 _MYRIADS = dict.fromkeys("万萬만", 10**4) | dict.fromkeys("亿億억", 10**8)
 _MYRIADS |= dict.fromkeys("兆조", 10**12)
+_ROUND_ZERO = "\N{IDEOGRAPHIC NUMBER ZERO}"  # A second way to write 零 (0), shaped like a circle.
 # The numerals for 0 to 9 in Han characters and in Hangul, and then other ways to write 0 and 2.
 _DIGIT_VALUES = {digit: value for value, digit in enumerate("零一二三四五六七八九")}
 _DIGIT_VALUES |= {digit: value for value, digit in enumerate("영일이삼사오육칠팔구")}
-_DIGIT_VALUES |= {"\N{IDEOGRAPHIC NUMBER ZERO}": 0, "两": 2, "兩": 2}
+_DIGIT_VALUES |= {_ROUND_ZERO: 0, "两": 2, "兩": 2}
 # Korean has a second set of numerals, the *native* ones, which are used with most counters.
 # 1 to 4 and 20 also have a short form, which is used before a counter. 11 to 19 are 열 (ten)
 # followed by the word for 1 to 9.
@@ -67,15 +68,16 @@ _SCALED_NUMBER = re.compile(
     # 千米 (kilometre), 千瓦 (kilowatt), 千卡 (kilocalorie) or 百分 (percent).
     r"(?![큼克米瓦卡分])"
 )
-_ROUND_ZERO = "\N{IDEOGRAPHIC NUMBER ZERO}"  # A second way to write 零 (0), shaped like a circle.
 _HAN_DIGITS = f"零一二两兩三四五六七八九{_ROUND_ZERO}"
 _HAN_SCALES = "十百千万萬亿億兆"
-# 一 (1) at the start of a number. This does not match 一个 ("a") or 一两个 ("one or two").
+# 一 (1) at the start of a number. It has stricter rules than the other digits, because it also
+# means "a", as in 一个.
 _LEADING_ONE = (
     r"一(?=\W|$"  # It is the whole number.
     rf"|[{_HAN_SCALES}]"  # A scale follows: 一百 is 100.
     rf"|{_ROUND_ZERO}"  # A zero follows, as when 10 is written digit by digit.
-    rf"|[{_HAN_DIGITS}]{{2}})"  # At least two more digits follow: 一九八四 is 1984.
+    # Two more digits follow: 一九八四 is 1984. One is not enough, since 一两 means "one or two".
+    rf"|[{_HAN_DIGITS}]{{2}})"
 )
 # 100 or 1,000 at the start of a longer number. Japanese omits the 一 before them: 百二十 is 120.
 _LEADING_SCALE = "[百千](?=[一二三四五六七八九十百])"

@@ -188,9 +188,9 @@ class ServerAnswers:
                 "could end the text during the thinking, which would then be taken for the answer. "
                 "Add thinking=True to --model_args."
             )
-        # If the server's traits show no thinking, the run got the small default budget of a model
-        # that does not think.
-        if completion.finish == "length" and not self.builder.traits.thinks:
+        # The default budget is small if the server's `traits` failed to detect this thinking.
+        hit_budget = completion.finish == "length"
+        if hit_budget and not self.builder.traits.thinks:
             self.log.warning(
                 "This model thinks, and an answer hit the budget. Add thinking=True to "
                 "--model_args for a thinking model's budget and sampling, or set max_gen_toks."

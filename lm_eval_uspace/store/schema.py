@@ -69,9 +69,8 @@ class GateCheck(Enum):
     ACROSS_SOURCES = auto()
     """If the new answer and the labelled run have different sources, such as a server and vLLM.
 
-    An example is the list of sampling options that a server ignores. The user does not choose it,
-    so it may differ between servers. But local weights apply every option, so they do not match a
-    server that ignores some.
+    An example is the list of sampling options that a server ignores. A gate that was made on a
+    server that ignores `top_k` does not apply to local weights, which do use `top_k`.
     """
 
 

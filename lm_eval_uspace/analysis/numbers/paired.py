@@ -170,26 +170,26 @@ def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:
     NaN leaves an answer out of the mean. `acc` is the accuracy on scored answers. `acc_all` also
     covers failed answers, which count as wrong. Neither covers undecided answers.
 
-    Both models must be averaged over the same items. Pairing has therefore set three masks that
-    describe an item's two answers in a pair of cells: `cell.scored` is True if both are scored,
-    `ANY_UNDECIDED` if either is undecided, and `BOTH_FINISHED` if neither failed. The masks are the
-    same for every pair that `cell` is in. `cell.wrong` and `cell.undecided` describe only this
-    cell's own answers.
-
     Args:
+        cell: A cell that `pair_cells_by_task` has cut to the items that both models share.
         has_undecided: Whether any compared cell, not only this one, has an undecided answer.
     """
-    right = (~cell.wrong).astype(np.float64)  # `wrong` is also True where there is no verdict.
+    # The cut sets these masks from both models' answers, so that both average the same items.
+    both_scored = cell.scored
+    both_finished = cell.rows[BOTH_FINISHED]
+    either_undecided = cell.rows[ANY_UNDECIDED]
+
+    # `wrong` describes this cell's own answers, and is also True where there is no verdict.
+    right = (~cell.wrong).astype(np.float64)
     values = {
-        "acc": np.where(cell.scored, right, np.nan),
-        "acc_all": np.where(cell.rows[ANY_UNDECIDED], np.nan, right),
+        "acc": np.where(both_scored, right, np.nan),
+        "acc_all": np.where(either_undecided, np.nan, right),
         MEAN_LENGTH: cell.length,
     }
     if has_undecided:
-        finished = cell.rows[BOTH_FINISHED]
-        values[UNDECIDED_WRONG] = np.where(finished, right, np.nan)
-        # `right` is 0 for this cell's undecided answers, so adding `cell.undecided` makes them 1.
-        values[UNDECIDED_RIGHT] = np.where(finished, right + cell.undecided, np.nan)
+        right_or_undecided = right + cell.undecided
+        values[UNDECIDED_WRONG] = np.where(both_finished, right, np.nan)
+        values[UNDECIDED_RIGHT] = np.where(both_finished, right_or_undecided, np.nan)
     # `cell.answers` is empty unless the answers were generated into a run folder.
     if cell.answers:
         values[ANCHOR_RATE] = np.array([anchor_rate(each.trace().text) for each in cell.answers])

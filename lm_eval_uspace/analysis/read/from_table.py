@@ -41,7 +41,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.formatting import join_with_and, remove_tag
 
 # The names under which pandas saves its index: `Unnamed: 0`, `index` or `__index_level_0__`.
-_ROW_NUMBERS = re.compile(r"unnamed: \d+|index|__index_level_\d+__", re.IGNORECASE)
+_INDEX_COLUMN_NAME = re.compile(r"unnamed: \d+|index|__index_level_\d+__", re.IGNORECASE)
 
 
 def read_score_table(
@@ -59,7 +59,7 @@ def read_score_table(
         number: The table's position among the inputs. If the table has no ids, this number is used
             to generate them, as in "table2-row00000001".
         named: The columns that the user named in options such as `--column`, in lower case. They
-            are kept as scores even if their values look like row numbers or like the verdicts.
+            are exempt from the check for columns whose values copy the verdicts or count the rows.
         notes: Messages for the user. One is appended for each ignored or suspect column.
         only_named: Whether to read only the `named` columns as scores, and to accept rows without
             a verdict. `uspace apply` needs both, because it applies a gate to ungraded answers.
@@ -95,12 +95,11 @@ def read_score_table(
     optional |= {columns.FORCED: forced, columns.TASK_JUDGED: uses_task_verdict}
     questions = QuestionKeys(table, ids, rows_by_cell.values())
     length_units = table.texts(columns.LENGTH_UNIT)  # Such as "tokens", or "" if not known.
-    has_golds_but_no_verdicts = is_graded_by_gold(table)
     # The fields of `CellInfo` that are the same for every cell.
     shared_info: dict[str, Any] = {
         "source": table.path,
-        # `read_verdicts` can grade by the golds only if there are predictions to compare with them.
-        "is_graded_by_gold": has_golds_but_no_verdicts and columns.PREDICTION in table.columns,
+        # With `only_named`, a table may have golds but no predictions, and then nothing is graded.
+        "is_graded_by_gold": is_graded_by_gold(table) and columns.PREDICTION in table.columns,
         "has_ids": any(table.texts(columns.ID)),
         # A user's column `status` may hold other values than our statuses. Checking the first row
         # is enough, because `read_verdicts` refuses a column in which only some values are ours.
@@ -231,7 +230,8 @@ def _scores(
     for column in candidates:
         if column in (*columns.NOT_SCORES, "length"):  # Such as `id`, `seed` or `correct`.
             continue
-        values = None if _ROW_NUMBERS.fullmatch(column) else table.numbers_unless_text(column)
+        is_index = _INDEX_COLUMN_NAME.fullmatch(column)
+        values = None if is_index else table.numbers_unless_text(column)
         # A report escapes a name that looks like a spreadsheet formula: `-x` becomes `'-x`.
         name = unescape_formula(column)
         if values is None or np.isnan(values).all():

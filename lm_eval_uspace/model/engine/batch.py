@@ -83,8 +83,8 @@ class SharedPrefix:
             prompt_lengths=distinct_lengths,
         )
         if len(distinct) < len(keys):
+            # Restore the duplicates. `reorder_cache` copies a row whose index is listed twice.
             source_rows = torch.tensor([distinct.index(key) for key in keys])
-            # `reorder_cache` selects rows by their index, and copies one that is listed twice.
             cache.reorder_cache(source_rows)
             logits = logits[source_rows.to(logits.device)]
         return cache, logits
@@ -138,10 +138,10 @@ class PaddedBatch:
         """Prefill a row for each job, append the rows, and return their logits [jobs, V].
 
         The prefill pads shorter rows on the right, and `_join` then moves the padding to the left.
-        The caller must pass jobs of equal length, which need no padding, in two cases:
+        The jobs must be of equal length, so that no row is padded, in either of these cases:
 
-        - A job is new. It samples its first token from the returned logits, and a padded row gets
-          the logits of a padding token. A job that resumes has already sampled its next token.
+        - Any job has yet to sample its first token. It samples that token from the returned logits,
+          which for a padded row would be those of a padding token.
         - The model has a sliding-window or recurrent layer, in whose cache padding cannot be moved.
 
         Args:

@@ -76,7 +76,8 @@ def per_task_topic(
         question: The section's title.
         text: The paragraphs that introduce the section.
         measure: Computes the result for one model and task, or None if the topic does not apply.
-        sentences: Turns a result into the sentences that answer `question`.
+        sentences: Turns a result into the sentences that answer `question`. It must give at least
+            one sentence.
         tables: Makes a result's tables for the HTML page.
         results: The topic's CSV tables, by name.
         plots: Draws a result's plots. None if the topic has no plots.
@@ -105,8 +106,8 @@ def per_task_topic(
         all_scopes = analysis.layout.tasks  # One scope for each model and task.
         # An answer names its scope if the report has several scopes, even if only one has a result.
         built = section_from_parts(question, text, parts, overall_answer, named=len(all_scopes) > 1)
-        has_too_many_answers_for_top = len(parts) > MOST_PARAGRAPHS  # Each part has one answer.
-        if has_too_many_answers_for_top and not overall_answer:
+        if len(parts) > MOST_PARAGRAPHS and not overall_answer:
+            # The answers are too many to open the section, and have stayed in their subsections.
             scope_count = count_with_noun(result_by_scope)  # Such as "6 models".
             built = replace(built, answer=[f"Each of the {scope_count} has its own answer below."])
         return replace(built, in_terminal=len(result_by_scope) <= most_in_terminal)

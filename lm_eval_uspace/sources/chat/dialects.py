@@ -157,13 +157,15 @@ def _divide_count(choices: list[RawCompletion]) -> list[RawCompletion]:
     total = choices[0].usage_tokens  # So far, every choice holds the whole response's `usage`.
     # The difference is negative if `usage` is missing or counts only one choice.
     surplus = max(0, total - sum(listed_counts))
-    if any(has_stopped):
-        unlisted_each, remainder = divmod(surplus, sum(has_stopped))
-    else:
-        # No choice gets any of the surplus, but a large surplus could still be hidden thinking. So
-        # the whole of it is compared with the limit for one choice.
-        unlisted_each, remainder = surplus, 0
-    if remainder or unlisted_each > _max_unlisted_tokens(choices[0]):
+    n_stopped = sum(has_stopped)
+    max_unlisted = _max_unlisted_tokens(choices[0])
+    if n_stopped:
+        unlisted_each, remainder = divmod(surplus, n_stopped)
+        can_divide = remainder == 0 and unlisted_each <= max_unlisted
+    else:  # A small surplus is dropped, but a larger one could be hidden thinking.
+        unlisted_each = 0
+        can_divide = surplus <= max_unlisted
+    if not can_divide:
         return [replace(choice, is_usage_shared=True) for choice in choices]
 
     divided = []
@@ -291,10 +293,9 @@ def _token_counts(usage: Json) -> tuple[int, int]:
     if prompt:  # Without the prompt's count, the surplus would include the prompt.
         surplus = int(usage.get("total_tokens") or 0) - prompt - generated
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    # If `usage` states the number of thinking tokens, the surplus must equal that number. If it
-    # states none, any surplus counts as thinking, except one that equals the number of cached
-    # prompt tokens. Some proxies include the cached tokens only in the total.
-    surplus_is_thinking = (surplus == thinking) if thinking else (surplus != cached)
+    # Some proxies count the cached prompt tokens only in the total, which also leaves a surplus.
+    could_be_cache = surplus == cached
+    surplus_is_thinking = (surplus == thinking) if thinking else not could_be_cache
     if surplus > 0 and surplus_is_thinking:
         return generated + surplus, surplus
 

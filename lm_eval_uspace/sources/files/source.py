@@ -110,6 +110,8 @@ class FileSource(CompletionSource):
 
     def resume(self, run: Run, setup: Setup) -> None:
         """Prepare to add to this run, and record the server requests in its manifest."""
+        if not self._refs_with_request:
+            return
         task = self.saved.task
         # A cell's folder does not depend on the grading rule, so `grading` can be empty.
         cell = run.cell(task.name, self.saved.cell_seed, task.item_set, grading="")
@@ -122,7 +124,7 @@ class FileSource(CompletionSource):
             return
         answers = (self.saved.read(ref) for ref in self._refs_with_request)
         record_requests_in_manifest(run, (answer.request for answer in answers if answer.request))
-        # `resume` is called again for each chunk of items, and need not read these answers again.
+        # `resume` is called for each chunk of items. Make the later calls return at once.
         self._refs_with_request = []
 
     def check(self, setup: Setup, requests: Sequence[AnswerRequest]) -> None:
