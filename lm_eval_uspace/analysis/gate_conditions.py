@@ -6,7 +6,7 @@ answer's model, settings and request to the `why_not...` methods here. Each retu
 conditions are met, and otherwise a phrase that completes "The gate defers this answer, as ...".
 
 `RequestValues` maps each setting of a chat request to the list of distinct values that some
-requests had, as in `{"temperature": [0.7]}`. A setting that is left out is unknown.
+requests had, as in `{"generation.temperature": [0.7]}`. A setting that is left out is unknown.
 """
 
 import json
@@ -144,13 +144,13 @@ class GateConditions:
         """
         if ending is None or self.scores_stop_token is None:
             return None
-        scores_stop_token = ending.scores_stop_token(all_stop_strings(self.run_settings))
-        if scores_stop_token is None:  # A stop string ended the answer before any stop token.
+        new_has_stop_token = ending.scores_stop_token(all_stop_strings(self.run_settings))
+        if new_has_stop_token is None:  # A stop string ended the answer before any stop token.
             return None
-        if scores_stop_token == self.scores_stop_token:
+        if new_has_stop_token == self.scores_stop_token:
             return None
         return (
-            f"it {'has' if scores_stop_token else 'lacks'} the stop token's log-probability, "
+            f"it {'has' if new_has_stop_token else 'lacks'} the stop token's log-probability, "
             "unlike the labelled answers. Some servers leave that out of a stream, so stream both "
             "or neither, from the same server"
         )
@@ -216,8 +216,9 @@ class GateConditions:
             actual: The request settings of the new answer.
             run_differences: Further differences, already found between the two runs' settings.
         """
-        # A system message can contain its question's passage. `with_frames` makes two messages
-        # compare as equal if they have the same *frame*, which is the text around the passage.
+        # If each labelled system message held its own passage, as in "Use this: <passage>",
+        # `labelled` has only a name for the text around the passages, called their *frame*.
+        # `with_frames` replaces a new message that has this frame with the same name.
         comparable_actual = gate_requests.with_frames(actual, labelled)
         # `request_mismatches` lists the actual values that no labelled request had.
         differences = request_mismatches(labelled, comparable_actual)
@@ -254,10 +255,12 @@ class GateConditions:
         if reads_lens or labelled.is_steered:  # Under steering, the basis changes the answers.
             checks.add(GateCheck.IF_LENS_MATTERS)
 
-        if gate_requests.SYSTEM in self.requests:
-            # The labelled items came with system messages. `_why_other_settings` compares the whole
-            # system text, which includes the run's instruction, so the instruction is ignored here.
-            settings = _with_system_of(labelled, settings)
+        # The model's system text is the run's instruction plus the item's own system message. If
+        # the gate stores that whole text, only the whole must match, which `_why_other_settings`
+        # checks. So give both runs the same instruction, to keep it out of the differences.
+        stores_whole_system_text = gate_requests.SYSTEM in self.requests
+        if stores_whole_system_text:
+            settings = _with_instruction_of(labelled, settings)
         differences = []
         for difference in diff(labelled, settings):
             is_recorded = difference.path[0] not in self.unknown
@@ -331,7 +334,7 @@ def _has_earlier_turns(requests: RequestValues) -> bool:
     return True in history_flags
 
 
-def _with_system_of(labelled: RunSettings, settings: RunSettings) -> RunSettings:
+def _with_instruction_of(labelled: RunSettings, settings: RunSettings) -> RunSettings:
     """Return `settings` as they would be under the labelled run's system instruction."""
     # Only `PromptSettings` can hold a system instruction.
     if not (

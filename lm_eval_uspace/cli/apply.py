@@ -156,7 +156,7 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
                 f"values, add --confidence {name}."
             )
     gate_columns = {name.lower() for name in gate.names}
-    renamed_columns = file_table.mapped
+    renamed_columns: set[str] = file_table.mapped  # Under our names, such as "length".
     table_number = 1  # This is the only input. Rows without ids get ids that start with "table1-".
     cells = read_score_table(
         score_table,
@@ -186,33 +186,34 @@ def _open_table(path: Path, renames: dict[str, str], gate: Gate, encoding: str |
     remembered rename is applied if the table has that column, unless `renames` overrides it.
     """
     remembered = gate.fields.get("columns", {})
-    # First read the table without the remembered renames, to learn which columns it has.
-    # `read_table` needs a required column to recognise the header line. Every score table has a
-    # length. A required column is given as a tuple of the names that are accepted for it.
-    remembered_length_name = remembered.get("length", "length")
-    length_column = ("length", remembered_length_name)
-    table = read_table(path, ColumnSpec.from_mapping([length_column], renames), encoding)
+    # A first reading shows which columns the table has. `read_table` recognises the header line by
+    # a required column, so we require the length, under either of the names that it may have.
+    length_names = ("length", remembered.get("length", "length"))
+    table = read_table(path, ColumnSpec.from_mapping([length_names], renames), encoding)
     for our_name, their_name in renames.items():
         was_renamed = our_name in table.mapped
         if not was_renamed:
             raise UspaceError(f"--column names {their_name!r}, but {path} has no such column.")
+
     remembered_renames = {
         our_name: their_name
         for our_name, their_name in remembered.items()
         if their_name in table.columns and our_name not in renames
     }
-    # The length and each of the gate's scores need a column. `disagreement` can be computed from a
-    # column of predictions, so that column is accepted in its place.
-    needed: list[tuple[str, ...]] = [
+    spec = ColumnSpec.from_mapping(_required_columns(gate), renames | remembered_renames)
+    if remembered_renames or spec.missing(table.columns):
+        # Only `read_table` renames columns, and raises the error that names a missing one.
+        return read_table(path, spec, encoding)
+    return table
+
+
+def _required_columns(gate: Gate) -> list[tuple[str, ...]]:
+    """Return the accepted column names for the length, and for each of the gate's scores."""
+    # `disagreement` can be computed from a column of predictions, so either column will do.
+    return [
         (name, PREDICTION) if name == DISAGREEMENT else (name.lower(),)
         for name in ("length", *gate.names)
     ]
-    missing_columns = ColumnSpec.from_mapping(needed, renames).missing(table.columns)
-    if not remembered_renames and not missing_columns:
-        return table
-    # Columns are renamed only during reading, so read the table again with all the renames. If a
-    # needed column is still missing, `read_table` raises an error that names it.
-    return read_table(path, ColumnSpec.from_mapping(needed, renames | remembered_renames), encoding)
 
 
 def _as_typed(text: str) -> str:

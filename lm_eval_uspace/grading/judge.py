@@ -2,7 +2,9 @@
 
 Only short answers can be in doubt: those that `careful` leaves undecided, and those in which it
 finds no gold, since they may paraphrase one. `judge_all` builds a `JudgeQuery` for each such
-answer, and normally replaces the string rule's verdict with the model's.
+answer, and normally replaces the string rule's verdict with the model's. A query's `golds` maps
+each gold to its *overlap*, the share of its words that the answer has. The default judge has an
+*overlap test*, which makes it stricter if that share is low.
 
 A built-in task's answer is graded here only after the task's own metric has rejected it. Such an
 answer is in doubt even if `careful` accepts it, since a long derivation may contain the gold by
@@ -154,17 +156,14 @@ def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> Judge
 
 
 def _query_for_assertion(text: str, golds: list[str], question: SplitQuestion) -> JudgeQuery:
-    """Return a query on whether the answer asserts a gold that it contains, or else the main gold.
-
-    A query gives each gold's *overlap*, which is the share of its words that the answer has. The
-    default judge is normally stricter if the overlap is low. Here, entailment alone decides.
-    """
-    candidate_golds = phrases.golds_in(text, golds) or golds
-    overlap_by_gold = {candidate_golds[0]: 1.0}  # A placeholder, since the overlap is not tested.
+    """Return a query on whether the answer asserts one gold, however many words the two share."""
+    contained_golds = phrases.golds_in(text, golds)
+    main_gold = golds[0]
+    gold_for_judge = contained_golds[0] if contained_golds else main_gold
     return JudgeQuery(
         question.asking_text,
         text,
-        golds=overlap_by_gold,
+        golds={gold_for_judge: 1.0},  # The 1.0 is a dummy, as the overlap test is skipped.
         skip_overlap_test=True,
         context=question.passage,
     )
@@ -175,7 +174,7 @@ def _query_for_rejected(text: str, golds: list[str], question: SplitQuestion) ->
 
     A gold is *usable* if it has words and the question does not give it away. The query shows the
     judge up to two usable golds: the first, which is normally the main gold, and the one with the
-    largest overlap.
+    largest overlap with the answer.
     """
     usable_golds = []
     for gold in golds:

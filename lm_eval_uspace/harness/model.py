@@ -243,10 +243,13 @@ class UspaceLM(LM):
         tasks: list[BuiltinTaskRecording] = list(
             dict.fromkeys(request.recording for request in requests)
         )
-        setups = {task: self.builtin_setup(task) for task in tasks if task.generates_answers}
+        generating_tasks = [task for task in tasks if task.generates_answers]
+        setup_by_task = {task: self.builtin_setup(task) for task in generating_tasks}
         # A `Setup` is not hashable, so the tasks are grouped by its `repr`.
-        for same_setup in group_by(setups, lambda task: repr(setups[task])).values():
-            self._record_samples(setups[same_setup[0]], same_setup)
+        tasks_by_setup = group_by(generating_tasks, lambda task: repr(setup_by_task[task]))
+        for task_group in tasks_by_setup.values():
+            shared_setup = setup_by_task[task_group[0]]
+            self._record_samples(shared_setup, task_group)
 
         responses: list[object] = []
         for task in tasks:
@@ -394,7 +397,8 @@ class UspaceLM(LM):
         """Store a trace for every item of each (task, seed) pair, and return each pair's cell."""
         if self.rank == 0:
             logger.info("Detected:\n%s", format_facts(self.source.facts(setup)))
-        # Check the prompts before opening the run, which is slow if it has to fit a basis.
+        # Check the request of every item first, since opening the run may have to fit a basis,
+        # which is slow.
         distinct_tasks = dict.fromkeys(task for task, _seed in seeded_tasks)
         for task in distinct_tasks:
             self.source.check(setup, requests_to_check(task))

@@ -69,19 +69,22 @@ _WORD_CHARACTER = (
     # Or any character of an Indian script but its full stops. \w would miss the vowel signs.
     r"|[\u0900-\u0963\u0966-\u0dff])"
 )
+# A "-" is a minus sign unless it follows a word, ".", ")" or "-". In 3-5, it is not one.
+_SIGN = r"(?<![\w.)-])-"
+_FAST_SIGN = r"-(?<![\w.)-]-)"  # The same, with the character matched first.
+_UNSIGNED_NUMBER = r"\d+(?:[.,/:]\d+)*(?:s\b)?"  # 2.5, 1/2, 10:30 or 1960s.
+_NAME_SUFFIX = r"[+#]+(?![\w+#])"  # The end of C++ or F#.
 _WORD = re.compile(
-    r"(?:(?<![\w.)-])-)?"  # A minus sign, unless it follows a word, ".", ")" or "-", as in 3-5.
-    r"\d+(?:[.,/:]\d+)*(?:s\b)?"  # A number: -2.5, 1/2, 10:30 or 1960s.
+    rf"(?:{_SIGN})?{_UNSIGNED_NUMBER}"  # A number, such as -2.5.
     r"|[\u30a1-\u30fa\u30fc]+"  # A run of katakana is a word: パン is not in パンダ (panda).
     rf"|[{UNSPACED_RANGES}]"  # Any other Thai, Japanese or Chinese character is one word.
     rf"|[{korean.SYLLABLE_RANGE}]+"  # A run of Korean syllables: DNA가 gives DNA and 가.
-    rf"|{_WORD_CHARACTER}+(?:[+#]+(?![\w+#]))?"  # A word. C++ and F# keep their signs.
+    rf"|{_WORD_CHARACTER}+(?:{_NAME_SUFFIX})?"  # A word in any other script.
 )
 # A pattern that finds the same words as `_WORD` in ASCII text, and is about three times as fast.
 _ASCII_WORD = re.compile(
-    r"[a-z][a-z0-9]*(?:[+#]+(?![\w+#]))?"  # A word.
-    r"|(?:-(?<![\w.)-]-))?"  # Or an optional minus sign that follows no word, ".", ")" or "-",
-    r"\d+(?:[.,/:]\d+)*(?:s\b)?",  # and then a number.
+    rf"[a-z][a-z0-9]*(?:{_NAME_SUFFIX})?"  # A word.
+    rf"|(?:{_FAST_SIGN})?{_UNSIGNED_NUMBER}",  # A number.
     re.ASCII,
 )
 _POINT_OR_COMMA_IN_NUMBER = re.compile(r"[.,]\d")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from typing import Final
 
 from lm_eval_uspace.data.item import SYSTEM_ROLES, Item
 from lm_eval_uspace.data.prompts import chat_messages
@@ -15,6 +16,13 @@ from lm_eval_uspace.model.transcript import StopRules
 from lm_eval_uspace.store.settings import Setup
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
+
+# Two values of `Setup.form`. Our own tasks send each prompt as a user's turn in a chat. Built-in
+# tasks use several other forms, of which only the ready-made text is encoded differently here.
+_OUR_TASKS_FORM = "user"
+_READY_MADE_FORM = "raw"
+# The format under which a `ChatFormatter` only tokenises, and applies no chat template.
+_TOKENISE_ONLY: Final = "task"
 
 
 def choose_setup(
@@ -57,16 +65,15 @@ class PromptEncoder:
         self.spec = spec
         self.setup = setup
         self.generation = setup.generation
-        self.has_ready_made_prompts = setup.form == "raw"
+        self.has_ready_made_prompts = setup.form == _READY_MADE_FORM
         if self.has_ready_made_prompts:
-            # A formatter with the format "task" only tokenises, and applies no chat template.
             self.chat = ChatFormatter(
-                spec.tokenizer, format="task", template_args=setup.template_args
+                spec.tokenizer, format=_TOKENISE_ONLY, template_args=setup.template_args
             )
             self.marker = setup.marker  # There is no template in which to find the marker.
         else:
             self.chat, self.marker = spec.chat(setup.system)
-        is_builtin_task = setup.form != "user"  # Only our own tasks have the form "user".
+        is_builtin_task = setup.form != _OUR_TASKS_FORM
         self.rules = StopRules(
             tokenizer=spec.tokenizer,
             stop_tokens=self.generation.stop_tokens,
@@ -74,7 +81,7 @@ class PromptEncoder:
             think_budget=self.generation.think_budget,
             # A built-in task's filters expect unstripped answers.
             keeps_whitespace=is_builtin_task,
-            closing=self.generation.closing,  # The text that is forced at `think_budget`.
+            closing=self.generation.closing,
         )
         self._ids_by_prompt: dict[str, list[int]] = {}
 
@@ -217,9 +224,10 @@ class PromptEncoder:
         think_budget = self.generation.think_budget
         if think_budget is None:
             return
-        forced_token_ids = self.rules.closing  # The marker and the white space around it.
+        # At `think_budget`, we force the tokens of the marker and of the white space around it.
+        n_forced_tokens = len(self.rules.closing)
         # The forced tokens are followed by at least one token of answer, and a stop token.
-        least_budget = think_budget + len(forced_token_ids) + 2
+        least_budget = think_budget + n_forced_tokens + 2
         if budget < least_budget:
             raise UspaceError(
                 f"think_budget={think_budget} leaves no room to answer within the budget of "

@@ -12,8 +12,9 @@ different amounts at the same share, so scores are instead ranked at equal numbe
 A score's *mean accuracy* is averaged over every number of tokens that B may spend, from none to
 enough for all questions.
 
-A `Resampler` draws bootstrap resamples of one cell from a *pool* of items. A task usually has one
-pool. If its cells fall into groups that have no item in common, each group has its own pool.
+A `Resampler` holds one cell and the position of each of its answers in a *pool* of items. These
+positions line up the two models' answers, and resamples are drawn from the pool. A task usually has
+one pool. If its cells fall into groups that have no item in common, each group has its own pool.
 """
 
 from collections.abc import Sequence
@@ -135,11 +136,11 @@ def _measure_task(plan: CascadePlan, task: str, resamples: int) -> Cascade:
     if reason:
         return replace(cascade, reason=reason)
     best = max(candidates, key=lambda name: curves[name].mean_accuracy)
-    compared = {name: scores[name] for name in (best, *NULL_SCORES)}
+    best_and_nulls = {name: scores[name] for name in (best, *NULL_SCORES)}
     # `best` was picked from all candidates, so the Bonferroni correction counts every pair of a
     # candidate and a null.
-    comparisons = len(candidates) * len(NULL_SCORES)
-    against_nulls = _compare_in_every_way(first, second, compared, comparisons, resamples)
+    n_comparisons = len(candidates) * len(NULL_SCORES)
+    against_nulls = _compare_in_every_way(first, second, best_and_nulls, n_comparisons, resamples)
     return replace(cascade, best=best, against_nulls=against_nulls)
 
 
@@ -164,15 +165,11 @@ def _samples(
     samples = []
     for resampler in first:
         pool_id = resampler.pool_seed  # The seed of a pool's bootstrap draws is unique to the pool.
+        pool_size = resampler.size
         second_in_pool = [other for other in second if other.pool_seed == pool_id]
-        # If only a sample of the answers is labelled, restrict all these cells to the same items.
-        pool_cells = [resampler.cell, *(other.cell for other in second_in_pool)]
-        cell, *second_cells = on_shared_sample(pool_cells)
-        second_restricted = [
-            replace(other, cell=restricted_cell)
-            for other, restricted_cell in zip(second_in_pool, second_cells, strict=True)
-        ]
-        second_right, second_length = _means_by_item(second_restricted, resampler.size)
+        first_sampled, *second_sampled = _with_shared_sample([resampler, *second_in_pool])
+        cell = first_sampled.cell
+        second_right, second_length = _means_by_item(second_sampled, pool_size)
         # `counted` marks A's scored, failed and undecided answers, and `positions` gives each row's
         # index in the pool.
         second_has_answer = ~np.isnan(second_right[resampler.positions])
@@ -190,13 +187,24 @@ def _samples(
             # [scores, shared rows] A failed or undecided answer gets NaN, and is handed on first.
             scores=np.where(cell.scored, np.array(values), np.nan)[:, shared],
             positions=positions,
-            pool_size=resampler.size,
+            pool_size=pool_size,
             # Items that ask the same question share a number here, and are resampled together.
             pool_questions=resampler.questions,
             pool_seed=resampler.pool_seed,
         )
         samples.append(sample)
     return samples
+
+
+def _with_shared_sample(resamplers: Sequence[Resampler]) -> list[Resampler]:
+    """If only some answers are labelled, make all cells count the same sample of items.
+
+    The other rows are marked as not counted. They are not removed, so `positions` stays valid.
+    """
+    cells = on_shared_sample([resampler.cell for resampler in resamplers])
+    return [
+        replace(resampler, cell=cell) for resampler, cell in zip(resamplers, cells, strict=True)
+    ]
 
 
 def _means_by_item(resamplers: Sequence[Resampler], pool_size: int) -> tuple[Floats, Floats]:
@@ -265,7 +273,7 @@ def _compare_in_every_way(
     first: Sequence[Resampler],
     second: Sequence[Resampler],
     scores: dict[str, str | None],
-    comparisons: int,
+    n_comparisons: int,
     resamples: int,
 ) -> dict[str, Comparison]:
     """Compare the best score with each null.
@@ -282,13 +290,13 @@ def _compare_in_every_way(
     Args:
         first, second: For each of the two models, one resampler per cell.
         scores: The best score, and then `NULL_SCORES`.
-        comparisons: The number of comparisons in the Bonferroni correction.
+        n_comparisons: The number of comparisons in the Bonferroni correction.
         resamples: The number of resamples that the rest of the report uses.
     """
-    level = bonferroni_level(comparisons)
+    level = bonferroni_level(n_comparisons)
     # The bounds of a corrected interval lie further out in the tails, so they need more resamples.
     # We use at least twice as many as usual, which is an arbitrary choice.
-    resamples = enough_resamples(2 * resamples, comparisons)
+    resamples = enough_resamples(2 * resamples, n_comparisons)
 
     def compare(samples: list[CascadeSample]) -> dict[str, Comparison]:
         n = _count_items(samples)

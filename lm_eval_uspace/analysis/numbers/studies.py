@@ -88,7 +88,12 @@ class _PaddedCell(NamedTuple):
     median_length: float
     """The median length of the plain answers. The amount of filler is a multiple of it."""
     padded_scores: dict[str, Floats]
-    """Like `cell.scores`, but for the padded answers. A row that was not padded has NaN."""
+    """Like `cell.scores`, but for the padded answers. NaN for an answer that the study skipped."""
+
+    @property
+    def n_padded(self) -> int:
+        """The number of answers that the study padded. Each of them has a padded length."""
+        return _count_not_nan(self.padded_scores["length"])
 
 
 def layer_study(scope: Scope) -> BlockSweep | None:
@@ -135,8 +140,7 @@ def padding_study(scope: Scope) -> PaddingEffects:
         # Shards in separate folders each have their own median length, and so got different amounts
         # of filler. The number of tokens that is reported is the mean over all their answers.
         medians = [each.median_length for each in padded_cells]
-        # Count the padded answers by the score "length", which is NaN only for an unpadded answer.
-        answer_counts = [_count_not_nan(each.padded_scores["length"]) for each in padded_cells]
+        answer_counts = [each.n_padded for each in padded_cells]
         if any(answer_counts):
             filler_per_answer = multiple * np.repeat(medians, answer_counts)
             tokens = round(np.mean(filler_per_answer))
@@ -170,8 +174,7 @@ def doubt_shares(scope: Scope) -> DoubtShares | None:
     """
     if any(cell.info.shares_by_tenth is None for cell in scope.cells):
         return None
-    # `measured_rows` selects the scored answers, or none if a cell's labels are a biased sample.
-    cells = [cell.with_rows(cell.rows[cell.measured_rows]) for cell in scope.cells]
+    cells = [_only_measured_answers(cell) for cell in scope.cells]
     # `by_tenth` is [answers, tenths, categories], and `at_readout` is [categories, answers].
     by_tenth = np.concatenate([np.asarray(cell.shares_by_tenth) for cell in cells])
     at_readout = np.concatenate([cell.rows[list(DOUBT_SHARES)].to_numpy() for cell in cells]).T
@@ -209,6 +212,15 @@ def doubt_shares(scope: Scope) -> DoubtShares | None:
     return DoubtShares(by_tenth_of_thinking, gaps)
 
 
+def _only_measured_answers(cell: ScoredCell) -> ScoredCell:
+    """Keep a cell's scored answers, or no answers if its labels are a biased sample.
+
+    The returned cell's `shares_by_tenth` covers only the kept answers.
+    """
+    is_measured = cell.measured_rows
+    return cell.with_rows(cell.rows[is_measured])
+
+
 def _stored_studies(scope: Scope, study: str) -> Iterator[_Studied]:
     """Yield what a study has stored for each cell.
 
@@ -243,7 +255,8 @@ def _with_block_scores(studied: _Studied) -> ScoredCell:
     """Make the study's values the cell's scores, and keep the scored rows that have all of them."""
     # `with_scores` drops all other scores, but a cell reads its lengths from the score "length".
     cell = studied.cell.with_scores({"length": studied.cell.length, **studied.values})
-    return cell.with_rows(cell.rows[cell.scored_rows_with(*studied.values)])
+    has_all_values = cell.scored_rows_with(*studied.values.keys())
+    return cell.with_rows(cell.rows[has_all_values])
 
 
 def _padding_aurocs(scope: Scope, padded_cells: list[_PaddedCell]) -> dict[str, Interval]:

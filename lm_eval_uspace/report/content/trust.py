@@ -41,8 +41,7 @@ TRUST_QUESTION = "Can this run be trusted?"
 # With fewer right answers or fewer wrong answers than this, the confidence interval of AUROC is
 # about 0.2 wide or wider.
 _FEWEST_OF_EACH = 30
-# The share of disputes that causes a warning. `_dispute_warnings` applies it twice: to all answers
-# of a cell, and to the right answers or the wrong answers, whichever are fewer.
+# The number of disputes that causes a warning, as a fraction of a number of answers.
 _MANY_DISPUTES = 0.1
 # The share of unscored answers that causes a warning. It is the same as for truncated answers.
 _MANY_UNSCORED = MANY_TRUNCATED
@@ -185,9 +184,9 @@ def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
                 f"{counted(len(cell.answers), 'answer')}{place}."
             )
             return
-    # Even a few disputes matter if there are few wrong answers or few right ones, because AUROC is
-    # most sensitive to the smaller of the two groups. This threshold is easy to reach, so we count
-    # only the credible disputes.
+    # Then compare the number of disputes with the number of right answers or of wrong answers,
+    # whichever is smaller, because AUROC is most sensitive to that group. This threshold is easy to
+    # reach, so we count only the credible disputes.
     n_credible = sum(_count_credible_disputes(cell) for cell in cells)
     n_smaller_group = sum(_smaller_group_size(cell) for cell in cells)
     if n_credible and n_credible >= _MANY_DISPUTES * n_smaller_group:

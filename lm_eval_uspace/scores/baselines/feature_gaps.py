@@ -106,8 +106,7 @@ class FeatureGaps(ScoringMethod):
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
         """Describe the replays that are still needed."""
         need_gaps, need_ordinary = self._missing_states(trace_refs)
-        # A trace in `need_gaps` is replayed once per instruction. These replays include the one
-        # for its ordinary state, because one pair contrasts an instruction with no instruction.
+        # `PASSES_PER_TRAINING_ITEM` already includes the pass for the ordinary state.
         n_passes = PASSES_PER_TRAINING_ITEM * len(need_gaps) + len(need_ordinary)
         n_tokens = PASSES_PER_TRAINING_ITEM * total_tokens(need_gaps) + total_tokens(need_ordinary)
         return f"{n_passes:,} passes, about {n_tokens:,} tokens read"

@@ -136,8 +136,8 @@ class ServerChecks:
         """Return Ollama's context length if a run with this budget could exceed it, or else None.
 
         Other servers refuse a prompt that does not fit. Ollama instead cuts the prompt, so the
-        token count of a long prompt reveals the context length. Older releases cut it to that
-        length minus one token, and newer ones to about half of it.
+        token count of a long prompt reveals the context length. With a context of 4096 tokens, an
+        older release cuts the prompt to 4095 tokens, and a newer one to about 2048.
         """
         # When the probe recognises Ollama, it adds `OLLAMA_IGNORES` to the ignored fields.
         is_ollama = all(name in self._traits.ignored for name in OLLAMA_IGNORES)
@@ -148,10 +148,12 @@ class ServerChecks:
         was_cut = 0 < tokens_read < tokens_sent
         if not was_cut:
             return None
-        # To tell the releases apart, send a prompt of `tokens_read + 1` tokens. That prompt is too
-        # long for an older release, but fills only about half the context of a newer one.
-        is_newer_release = self._tokens_read(tokens_read + 1) > tokens_read
-        return window_from_half(tokens_read) if is_newer_release else tokens_read + 1
+        # `tokens_read` is the most that an older release ever reads. A newer one can read a longer
+        # prompt, since `tokens_read` is only about half of its context.
+        can_read_more = self._tokens_read(tokens_read + 1) > tokens_read
+        if can_read_more:
+            return window_from_half(tokens_read)
+        return tokens_read + 1
 
     def _tokens_read(self, tokens_sent: int) -> int:
         """Send a prompt of this length, and return the server's count, or 0 if it gives none."""
@@ -182,7 +184,8 @@ class ServerChecks:
             return True
 
         # Sign 2: the server refuses a request to both continue the turn and open a new one, so it
-        # must know the fields. This detects llama.cpp, which always continues and so lacks sign 1.
+        # must know the fields. llama.cpp needs this sign: it continues even when asked to close the
+        # turn, so its two prompts above are equally long.
         contradictory_fields = CONTINUE_MESSAGE_FIELDS | {"add_generation_prompt": True}
         if self._try_answer_start(contradictory_fields) is None:
             return True

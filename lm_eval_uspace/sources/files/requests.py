@@ -1,8 +1,8 @@
 """Record the request settings of imported chat completions, if their files include the requests.
 
 The manifest's field `requests` lists the distinct values of each setting, as in
-`{"temperature": [0.0, 0.7]}`. A gate uses these values to check that a new request has the same
-settings as the requests on which the gate was fitted.
+`{"generation.temperature": [0.0, 0.7]}`. A gate uses these values to check that a new request has
+the same settings as the requests on which the gate was fitted.
 """
 
 from collections.abc import Iterable
@@ -49,14 +49,18 @@ def record_requests_in_manifest(run: Run, requests: Iterable[RequestSettings]) -
             f"{earlier_text:.80}, so they are not one run. Import them with another run_dir in "
             "--model_args, and report on each folder separately."
         )
-    # Merge `new` into `earlier`. `distinct_values` does the merging, but takes `RequestSettings`,
-    # so each new value is wrapped in one. (`requests` may be an iterator, which is now exhausted.)
-    wrapped_values = []
+    if new:
+        run.note({"requests": _merged(earlier, new)})  # This saves the field in the manifest.
+
+
+def _merged(earlier: dict[str, list], new: dict[str, list]) -> dict[str, list]:
+    """Return each setting's earlier values, followed by the new values that are not among them."""
+    # `distinct_values` also limits the length of each list. It takes requests, so each new value
+    # is passed as a request that has only that setting.
+    requests = []
     for key, values in new.items():
-        wrapped_values += [RequestSettings.from_json({key: value}) for value in values]
-    if wrapped_values:
-        merged = distinct_values(wrapped_values, earlier)
-        run.note({"requests": merged})  # This saves the field in the manifest.
+        requests += [RequestSettings.from_json({key: value}) for value in values]
+    return distinct_values(requests, earlier)
 
 
 def _single_valued(values_by_key: dict[str, list]) -> dict[str, list]:
