@@ -89,13 +89,16 @@ NOT_SCORES = (
     *("model", "task", "seed", ID, MATCHED_ID, STATUS, WHY_UNGRADED, "correct", "error"),
     *(QUESTION, QUESTION_KEY, GOLD, PREDICTION, LENGTH_UNIT, *DOUBT_SHARES),
 )
-"""The reserved column names, which are never read as scores. "error" is "correct" negated."""
+"""The reserved column names, which are never read as scores.
+
+A table can give its verdicts as "correct" (True if right) or as "error" (True if wrong).
+"""
 UNNAMED_TASK = "items"
 """The task name for the rows of a score table that names no task."""
 
 
 def score_column(score: str) -> str:
-    """Return a score's column name. The prefix lets a score be named like any other column."""
+    """Return a score's column name, with a prefix that prevents clashes with other columns."""
     return f"score:{score}"
 
 
@@ -104,8 +107,7 @@ def aligned_column(score: str, *, controlled: bool) -> str:
 
     Each cross-validation fold is fitted separately, so one fold's values can be higher overall than
     another's. That distorts the metrics of a weak score, so `numbers/folds.py` removes the offsets.
-    It makes two columns. `controlled=True` names the one for the length-controlled metrics, and
-    `controlled=False` the one for the raw metrics.
+    The length-controlled metrics (`controlled=True`) and the raw metrics use separate columns.
     """
     return f"aligned for {'controlled' if controlled else 'raw'} metrics:{score}"
 

@@ -72,9 +72,8 @@ def _decide_phrase(text: str, golds: list[str], question: SplitQuestion) -> _Dec
         gold for gold in contained if not _is_echo(text, gold, golds, question.asking_text)
     ]
     if not contained:
-        # The answer only repeats words of the question, which is normally wrong. But a long
-        # question may include an undetected passage, from which a right answer may quote the main
-        # gold.
+        # An answer that only repeats the question is normally wrong. But a long question may hold
+        # a passage that we did not detect, and a right answer may quote the main gold from there.
         if has_main_gold and passages.is_as_long_as_passage(question.asking_text):
             return None, "repeats the gold from a question that may hold its passage"
         return False, ECHO_REASON
@@ -113,10 +112,9 @@ def _is_echo(text: str, gold: str, golds: list[str], asking_text: str) -> bool:
 def _stance(text: str, contained: list[str], question: SplitQuestion) -> Stance:
     """Return an answer's stance on the golds that it contains.
 
-    The passage's sentence that contains the gold counts as a right answer, even if it reads like a
-    hedge or a denial. With the gold "cats", it may say "cats or dogs" or "no cats are allowed". An
-    answer with the same stance as such a sentence is assumed to restate that sentence, and is
-    treated as asserting the gold.
+    An answer that restates the passage can look like a hedge or a denial. For example, the gold is
+    "cats", and both the passage and the answer say "no cats are allowed". So the result is
+    `ASSERTS` if a sentence of the passage takes the same stance on the golds as the answer does.
     """
     answer_stance = stance.stance_on(contained, text, question.asking_text)
     if answer_stance is Stance.ASSERTS:

@@ -188,11 +188,11 @@ def _rest_of_sentence(text: str, position: int) -> str:
 def _suggested_letters(text: str, item_letters: str) -> set[str]:
     """Return the letters that an answer suggests without stating a choice.
 
-    Four searches are tried in order, and the first one that finds any letter decides.
+    `text` comes from `_without_markup`. Four searches are tried in order, and the first one that
+    finds any letter decides.
     """
     # 1. A last sentence that draws a conclusion: "That leaves only (B)."
-    searched = text[:-1]  # No sentence can start after the last character.
-    last_separator = max(searched.rfind(". "), searched.rfind("\n"))  # -1 if there is none.
+    last_separator = max(text.rfind(". "), text.rfind("\n"))  # -1 if there is none.
     last_sentence_start = last_separator + 1
     if _CONCLUDING.search(text, last_sentence_start):
         letters = _bracketed_letters(
@@ -224,9 +224,12 @@ def _bracketed_letters(
 
     A letter is skipped if it is dismissed, or if it is a unit's symbol as in "joules (J)".
 
-    Pass `strict=True` if no cue such as "the answer is" comes before the letters. The function then
-    also skips a symbol as in "the force (F)" and a letter that starts a line, as in a list of the
-    options. If the text is cut off, it may not have reached its choice, so no letter is returned.
+    Pass `strict=True` if no cue such as "the answer is" comes before the letters. This adds three
+    rules:
+
+    - An abbreviation is skipped, as in "the force (F)".
+    - A letter that follows a line break is skipped, as in a list of the options.
+    - A text that is cut off gives no letters, because it may not have reached its choice.
     """
     letters: set[str] = set()
     is_cut_off = not text.endswith(_FINAL_PUNCTUATION)
@@ -241,8 +244,8 @@ def _bracketed_letters(
         rest_of_clause = _CLAUSE_END.split(after)[0]
         if _DISMISSAL_AFTER.match(rest_of_clause) or _DISMISSAL_BEFORE.search(before):
             continue
-        starts_line = before.endswith(("\n", "\n- "))
-        if strict and (_abbreviates_noun(letter, before) or starts_line):
+        follows_line_break = before.endswith(("\n", "\n- "))
+        if strict and (_abbreviates_noun(letter, before) or follows_line_break):
             continue
         letters.add(letter)
     return letters

@@ -108,15 +108,16 @@ class VllmSource(LocalSource):
 
         The method `setup` does not know the prompts, so it caps a default budget at half of
         `max_model_len`. This method drops the cap if every prompt plus the uncapped budget fits in
-        `max_model_len`. The budget is part of the fingerprint, so a needless cap would keep the
-        user from resuming a run that was begun without `max_model_len`.
+        `max_model_len`.
+
+        A needless cap would change the run's fingerprint. A user who adds `max_model_len` partway
+        through a run would then start a new run instead of resuming.
         """
         capped = self.setup(gen_kwargs, system)
         if not self.has_max_model_len:
             return capped
         spec = self.recorder.spec
-        # This is the context length in the model's config, regardless of `max_model_len`. If the
-        # config states none, there is no limit.
+        # The model's own context length, regardless of `max_model_len`. Unlimited if it is unknown.
         model_context = spec.config_context_length or sys.maxsize
         uncapped = choose_setup(spec, gen_kwargs, system, model_context)
         # If a run was begun with the capped budget, keep the cap so that the run resumes.
@@ -167,11 +168,8 @@ class VllmSource(LocalSource):
         requests = next_requests(jobs)  # Maps each unfinished job to its request for vLLM.
         while requests:
             self.recorder.unload()  # Free the GPU for vLLM.
-            # Besides showing progress, the monitor warns if the first answers share a fault, such
-            # as being truncated. `is_fresh=False` turns that warning off, because continued answers
-            # tend to be long, and may all be truncated even under a good setup.
-            continues_answers = any(request["tokens"] for request in requests.values())
-            monitor.progress_bar(len(requests), is_fresh=not continues_answers)
+            n_already_generated = sum(len(request["tokens"]) for request in requests.values())
+            monitor.progress_bar(len(requests), is_fresh=n_already_generated == 0)
             unanswered = set(run_child(self._plan(requests, sampling), requests, monitor))
             self._store_vllm_args()
             # The jobs that stopped at `think_budget` go into another round. A job for which vLLM

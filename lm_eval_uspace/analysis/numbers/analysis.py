@@ -87,15 +87,15 @@ class Analysis:
             inputs, options, same_tasks=options.same_task, controls=options.control
         )
         table = self.inputs.table
-        # `cell.ids` has an id for each answer that was read.
-        if not any(cell.ids for cell in table.cells):
+        has_answers = any(cell.ids for cell in table.cells)
+        if not has_answers:
             raise UspaceError(
                 f"None of the {sum(cell.n_asked for cell in table.cells):,} items asked for has a "
                 "readable trace yet. Let the lm_eval command run, or run it again."
             )
-        input_score_names = check_chosen_scores(table, table.cells, options.scores)
-        self.fit_on = input_score_names
-        """The names of the scores that `combined` is fitted on. None means the default scores."""
+        features_of_combined = check_chosen_scores(table, table.cells, options.scores)
+        self.fit_on = features_of_combined
+        """The scores that `--scores` names as features of `combined`. None without that flag."""
         _check_compared_names(options.compare, table)
         self._compared_models = None
         if options.compare_models:
@@ -198,9 +198,8 @@ class Analysis:
     def subset_layouts(self) -> dict[str, ScopeLayout]:
         """A layout for each of three other choices of which answers to measure.
 
-        - `like_for_like`: only the answers that have every score, so that the scores are measured
-          on the same answers. A score is not required if it is fitted, or if no scored answer
-          has it.
+        - `like_for_like`: only the answers that have every available score, apart from the fitted
+          ones. These scores are then all measured on the same answers.
         - `unforced`: only the answers in which the marker was not forced.
         - `with_truncated`: the scored answers, plus the failed ones that a built-in task graded.
 

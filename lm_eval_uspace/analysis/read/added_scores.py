@@ -86,12 +86,12 @@ def read_added_scores(
         One entry for each method in each part.
     """
     registered_formulas = user_formulas()
-    names_from_traces = set(no_cost_score_names())  # Such as `msp`, and the registered scores.
+    # An added score must not take the name of a score that a run gives by itself, such as `msp`.
+    # Registered scores are exempt: a user may add one to fill in the values that are NaN.
+    reserved_names = set(no_cost_score_names()) - registered_formulas.keys()
     methods = []
     for part in parts:
-        # An added score must not reuse the name of a score from the traces. The exception is a
-        # registered score, which a user may also add, to fill in where the traces gave NaN.
-        taken_names = (names_from_traces & set(scores)) - registered_formulas.keys()
+        taken_names = reserved_names & set(scores)
         for stored in stored_scores(part):
             # `records` maps an item's id to {"values": {score name: value}, "counts": {...}}. The
             # counts are tallies that the method keeps for the report.
@@ -99,35 +99,34 @@ def read_added_scores(
             item_values: list[Json] = [
                 records[item_id]["values"] if item_id in records else {} for item_id in ids
             ]
-            table_names = []
+            column_names = []
             for name in stored.scores:
-                # `table_name` is the score's column in the answer table. `safe_score_name` appends
-                # "_score" to a name that the table reserves, such as "length".
-                table_name = safe_score_name(name)
-                if table_name in taken_names:
+                # A name that the answer table needs, such as "length", gets "_score" appended.
+                column_name = safe_score_name(name)
+                if column_name in taken_names:
                     raise UspaceError(
                         f"Two methods give a score named {name} in {part.path}. Delete its folder "
                         f"added/{stored.method}, and add it again under another name."
                     )
-                taken_names.add(table_name)
+                taken_names.add(column_name)
                 is_outdated = (
                     name in registered_formulas
                     and registered_formulas[name].version != stored.formula_version
                 )
                 if is_outdated or name in ambiguous:
-                    table_name = add_tag(table_name, _tag_of(stored))
-                table_names.append(table_name)
+                    column_name = add_tag(column_name, _tag_of(stored))
+                column_names.append(column_name)
                 # A missing value is None, which NumPy converts to NaN.
                 values = np.array([entry.get(name) for entry in item_values], dtype=np.float64)
-                if table_name in scores:  # Keep the values from the traces or an earlier part.
-                    earlier = scores[table_name]
+                if column_name in scores:  # Keep the values from the traces or an earlier part.
+                    earlier = scores[column_name]
                     values = np.where(np.isnan(earlier), values, earlier)
-                scores[table_name] = values
-            counts = Counter[str]()
+                scores[column_name] = values
+            counts: Counter[str] = Counter()
             for item_id in ids:
                 if item_id in records:
                     counts.update(records[item_id]["counts"])
-            methods.append(AddedMethod(stored, table_names, counts))
+            methods.append(AddedMethod(stored, column_names, counts))
     return methods
 
 

@@ -67,9 +67,12 @@ def _read_batch(
     """Read one batch, and return each sequence's arrays in a one-item list of their own."""
     width = passes.runner.architecture.width
     rows = [_empty_fields(_n_generated(sequence), width, needs) for sequence in batch]
+    chunk_size = passes.chunk  # `passes.run` lowers this number if memory runs out.
     for chunk in passes.chunks(batch):
         if "topk" in needs:
-            top_logprobs, top_ids = _chunk_candidates(passes, chunk)
+            top_logprobs, top_ids = _chunk_candidates(
+                passes.runner, chunk, positions_per_step=chunk_size
+            )
             # The output at `chunk.start` predicts the token at `chunk.start + 1`.
             _copy_out(top_logprobs, chunk.start + 1, batch, [row["topk_logprobs"] for row in rows])
             _copy_out(top_ids, chunk.start + 1, batch, [row["topk_ids"] for row in rows])
@@ -94,24 +97,26 @@ def _empty_fields(n_tokens: int, width: int, needs: Collection[RichSignal]) -> R
     return fields
 
 
-def _chunk_candidates(passes: ForcedPasses, chunk: ForcedChunk) -> tuple[Tensor, Tensor]:
+def _chunk_candidates(
+    runner: ModelRunner, chunk: ForcedChunk, positions_per_step: int
+) -> tuple[Tensor, Tensor]:
     """Return the top log-probabilities and their ids after each position, as [rows, positions, 20].
 
     `chunk.output_mask` is True from the prompt's last token to the end of the answer. All other
     positions, including the padding, get zeros.
+
+    The logits of a whole chunk would need too much memory, so they are computed in steps of at most
+    `positions_per_step` positions, counted over all rows.
     """
     top_logprobs = torch.zeros(*chunk.output_mask.shape, DEEPCONF_TOP)
     top_ids = torch.zeros(*chunk.output_mask.shape, DEEPCONF_TOP, dtype=torch.long)
     wanted_pairs = chunk.output_mask.nonzero()  # [wanted positions, 2]: a row and a position each.
     if len(wanted_pairs) == 0:  # The chunk lies wholly within the prompts.
         return top_logprobs, top_ids
-    # The logits of all rows together would be too large, so each step computes only as many as one
-    # row of a chunk can have. `passes` lowers that number if memory runs out.
-    pairs_per_step: int = passes.chunk
-    for pairs in wanted_pairs.split(pairs_per_step):
+    for pairs in wanted_pairs.split(positions_per_step):
         rows, positions = pairs.T
         # `head_inputs` are the final hidden states, which the model's output head maps to logits.
-        logprobs, ids = top_candidates(passes.runner.logits(chunk.head_inputs[rows, positions]))
+        logprobs, ids = top_candidates(runner.logits(chunk.head_inputs[rows, positions]))
         top_logprobs[rows, positions] = logprobs.cpu()
         top_ids[rows, positions] = ids.cpu()
     return top_logprobs, top_ids

@@ -69,10 +69,7 @@ class ServerTraits:
         return self.neutral is not None
 
     def request_fields(self, thinking: bool | None) -> Json | None:
-        """Return the fields that all of a run's requests share, or None for an unprobed server.
-
-        These are the `neutral` fields and the thinking switch.
-        """
+        """Return the `neutral` fields and the thinking switch, or None for an unprobed server."""
         if self.neutral is None:
             return None
         return self.neutral | self.switch_fields(thinking)
@@ -85,10 +82,10 @@ class ServerTraits:
         return THINKING_SWITCHES[self.switch][bool(thinking)] if self.switch else {}
 
     def servers_own(self, sampling: Sampling) -> list[str] | None:
-        """Return the sampling options that keep the server's own value, whatever we send.
+        """Return the sampling options for which the server's own value applies, or None if none.
 
         These are the options that the server refuses or ignores, except for the cut-offs in a
-        greedy run. If there are none, the result is None, which is what the run's settings store.
+        greedy run. The result is stored as the setting `GenerationSettings.servers_own`.
         """
         uncontrolled = set(self.refused) | set(self.ignored)
         # The repetition penalty is sent under two names: `repetition_penalty`, and llama.cpp's
@@ -102,20 +99,21 @@ class ServerTraits:
         return names or None
 
     def fields(self, generation: GenerationSettings, budget: int, more: Json) -> Json:
-        """Return the complete fields for one request, without any that the server refuses.
+        """Combine a run's settings and a budget into the fields of one request.
+
+        Fields that the server refuses are left out.
 
         Args:
-            generation: The run's settings for generating. They hold its sampling options, and a
-                stored copy of the `neutral` fields and the thinking switch.
+            generation: The run's settings for generating.
             budget: The most tokens to generate.
             more: Further request fields, which override all the others.
         """
-        neutral_and_switch = generation.request_fields or {}
-        # `min_p` and the penalties are not set here. The `neutral` fields turn them off.
+        stored_fields = generation.request_fields or {}
+        # `min_p` and the penalties are not set here, because `stored_fields` turns them off.
         sampling = {"temperature": generation.temperature, "top_p": generation.top_p}
         if generation.top_k:  # 0 means that the option is off.
             sampling["top_k"] = generation.top_k
-        merged = merged_fields({self.budget_field: budget}, neutral_and_switch, sampling, more)
+        merged = merged_fields({self.budget_field: budget}, stored_fields, sampling, more)
         return self.without_refused(merged)
 
     def without_refused(self, fields: Json) -> Json:

@@ -22,6 +22,8 @@ from lm_eval_uspace.utils.grouping import group_by
 
 _ID_SUFFIX_DIGITS = 8
 """How many digits of an answer's hash are added to its id, if a server used that id twice."""
+_FORMATS_WITH_FAILED_REQUESTS = (COMPLETION_IMPORT, TEXT_IMPORT)
+"""The only file formats that can hold failed requests: servers' completions and users' tables."""
 
 
 def merge_groups(groups: Sequence[SavedAnswers]) -> list[SavedAnswers]:
@@ -36,21 +38,22 @@ def merge_groups(groups: Sequence[SavedAnswers]) -> list[SavedAnswers]:
     groups_with_model = [group for group in groups if group.model]
 
     merged = []
-    for same_run in group_by(groups_with_model, _run_key).values():
-        if not any(group.answers for group in same_run):  # Every request failed.
+    for all_samples in group_by(groups_with_model, _key_without_sample).values():
+        if not any(group.answers for group in all_samples):  # Every request failed.
             continue
-        # These groups share their model, task, seed and settings, so any one represents them.
-        first = same_run[0]
-        adopted_groups = [group for group in groups_without_model if _may_belong_to(group, first)]
+        representative = all_samples[0]
+        adopted_groups = [
+            group for group in groups_without_model if _may_belong_to(group, representative)
+        ]
         # `batch_ids` has every item that the files mention, answered or failed. A batch API can
         # lose requests, so the import later checks for items of the task that are not in this set.
         batch_ids: set[str] = set()
-        for group in same_run + adopted_groups:
+        for group in all_samples + adopted_groups:
             batch_ids.update(spooled.item_id for spooled in group.answers + group.failed)
-        trusts_zeros = _has_real_logprobs(same_run)
+        trusts_zeros = _has_real_logprobs(all_samples)
         # Each sample gets its own cell. `adopted_groups` must come last in the list, because
         # `_joined` takes the model and the settings from its first group.
-        for same_sample in group_by(same_run, lambda group: group.sample).values():
+        for same_sample in group_by(all_samples, lambda group: group.sample).values():
             is_batch = any(group.is_batch for group in same_sample)
             merged.append(
                 replace(
@@ -73,8 +76,8 @@ def _has_real_logprobs(groups: Sequence[SavedAnswers]) -> bool:
     return True in evidence and False not in evidence
 
 
-def _run_key(group: SavedAnswers) -> str:
-    """Return a hash that is the same for all samples of one run, task and seed."""
+def _key_without_sample(group: SavedAnswers) -> str:
+    """Return a hash of a group's file format, model, task, seed and settings."""
     file_format = group.kind
     names = [file_format, group.model, group.task.name, group.seed]
     request = group.request.to_json() if group.request else None
@@ -84,10 +87,10 @@ def _run_key(group: SavedAnswers) -> str:
 
 def _may_belong_to(without_model: SavedAnswers, group: SavedAnswers) -> bool:
     """Return whether the requests in `without_model` may have been sent in the run of `group`."""
-    # Failed requests occur only in servers' completions and users' tables. One import reads all
-    # such files as answers to the same task, so the groups' tasks need not be compared.
-    is_completions_or_table = group.kind in (COMPLETION_IMPORT, TEXT_IMPORT)
-    if not is_completions_or_table or without_model.seed != group.seed:
+    if group.kind not in _FORMATS_WITH_FAILED_REQUESTS:
+        return False
+    # The tasks need no comparing: one import reads all files of these formats as the same task.
+    if without_model.seed != group.seed:
         return False
     # `request` holds the request settings. It is None if the files contain only the responses, and
     # then nothing shows that the two groups differ.
