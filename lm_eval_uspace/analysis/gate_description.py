@@ -28,6 +28,9 @@ from lm_eval_uspace.utils.formatting import counted, percent, percent_with_symbo
 # When no threshold passes, the advice is based on the thresholds' error rates. It ignores any
 # threshold that keeps fewer answers than this, because such a rate is mostly noise.
 _MIN_KEPT_FOR_RATE = 30
+# The test searches twice for a threshold. Each search begins at its own threshold, and tries higher
+# ones until one fails. The searches share the significance level, 1 - `level`, equally.
+_N_SEARCHES = 2
 
 
 def result_sentences(calibration: Calibration, risk: float, level: float) -> Iterator[str]:
@@ -87,9 +90,7 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
     usable_indices = np.flatnonzero(kept >= _MIN_KEPT_FOR_RATE)
     if not len(usable_indices):
         # No error rate is reliable, so advise the fewest labels that could pass in the best case.
-        # The test has two chances to succeed, since it starts at two thresholds. Each start
-        # therefore gets half of the significance level (a Bonferroni correction).
-        alpha = (1 - level) / 2
+        alpha = (1 - level) / _N_SEARCHES
         # With n kept answers and no error, the p-value is (1 - risk)^n. It must be at most alpha.
         fewest_kept = math.ceil(math.log(alpha) / math.log(1 - risk))
         # The questions are split into `PARTS` equal parts, and the test gets all parts but one.

@@ -132,12 +132,11 @@ def _read_item(item_id: str, row: Row, questions: QuestionTable) -> Item | None:
     options = choices.read_options(row, questions.option_columns)
     kind = _read_kind(row, has_options=bool(options))
     gold, *aliases = golds
-    # A multiple-choice row has one right option. A maths row may list several golds, but only in an
-    # object such as {"value": ..., "aliases": [...]}. A plain list such as ["1", "2"] is refused,
-    # since it could also be one gold in two parts.
+    # In a maths row, the list ["1", "2"] could be two golds, or one gold in two parts. An object
+    # such as {"value": ..., "aliases": [...]} is unambiguous.
     is_object = answer_column is not None and values.is_object(row.values[answer_column])
-    needs_single_gold = kind == "choice" or (kind == "math" and not is_object)
-    if aliases and needs_single_gold:
+    is_list_ambiguous = kind == "math" and not is_object
+    if aliases and (kind == "choice" or is_list_ambiguous):
         raise ValueError(f"the answer {golds} is a list. Write the one right answer as text")
     if kind == "choice":
         letter = choices.gold_letter(gold, options, answer_column) if answer_column else ""

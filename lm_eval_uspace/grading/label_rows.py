@@ -89,11 +89,11 @@ class NamedCell:
         name_parts = TASK_LABEL.fullmatch(value)
         if not name_parts or name_parts["task"] != self.cell.task:
             return False
-        # A report merges cells that each hold a part of a task, and tags them all alike. The tag
-        # may then be another part's hash, so only the file is checked.
-        is_part_of_task = bool(self.cell.items.part_of)
+        # Two imported logs may each have half of a task's questions, and so different hashes. A
+        # report merges them under one tag, so the tag need not match such a cell's own hash.
+        may_be_merged = bool(self.cell.items.part_of)
         tag = name_parts["tag"]
-        if tag and not is_part_of_task:
+        if tag and not may_be_merged:
             return any(sha256.startswith(tag) for sha256 in self._item_set_hashes())
         return self._fits_file(name_parts["file"] or "")
 

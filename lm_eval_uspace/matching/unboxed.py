@@ -63,12 +63,21 @@ _MODIFIER = re.compile(
 _PUNCTUATION = ".,;:!?"
 # Any character except white space, the CJK (Chinese, Japanese, Korean) scripts and wide forms.
 _WORD_CHARACTER = r"[^\s\u3000-\ud7af\uff00-\uffef]"
-# A word ends at the end of the text, at an ASCII space or control character such as a line break,
-# or at a character from U+3000 on, where the CJK scripts begin.
-_WORD_END = r"(?:\Z|[\x00-\x20\u3000-\U0010ffff])"
-# A token is a word without its final punctuation mark, which becomes a token of its own.
-# "is 3.5." has the tokens "is", "3.5" and ".".
-_TOKEN = re.compile(rf"{_WORD_CHARACTER}+?(?=[{_PUNCTUATION}]?{_WORD_END})")
+# A token is a word without its final punctuation mark. That mark is matched next, as a word of one
+# character. So "is 3.5." has the tokens "is", "3.5" and ".".
+_TOKEN = re.compile(
+    rf"""
+    {_WORD_CHARACTER}+?         # As few characters as possible, such as "3.5",
+    (?=                         # that are followed by
+        [{_PUNCTUATION}]?       # an optional punctuation mark, and then by
+        (?: \Z                  # the end of the text,
+          | [\x00-\x20]         # an ASCII space or control character, such as a line break,
+          | [\u3000-\U0010ffff] # or any character from the start of the CJK scripts onwards.
+        )
+    )
+    """,
+    re.VERBOSE,
+)
 # Letters that belong to maths: a LaTeX command such as \frac or \text{cm}, or a name such as sqrt.
 _MATH_NAME = re.compile(r"\\[A-Za-z]+(?:\{[a-z ]+\})?|sqrt|pi|sin|cos|tan|log|ln|exp")
 _PROSE_WORD = re.compile(

@@ -102,11 +102,13 @@ class LocalSource(WeightsSource):
         If the copy differs from `stored`, the loaded model is not the one that made the run.
         """
         prompt_encoder = self.recorder.prompt_encoder(setup)
-        # A run from another source, such as a server, may be reopened on local weights, so its
-        # `engine` may differ from ours. But steering must never be added to an unsteered run.
-        engine_must_match = self.recorder.steer or stored.source == self.engine.name
+        engine = self.engine  # It includes any steering, which must be the same as in the run.
+        is_from_other_source = stored.source != self.engine.name
+        if is_from_other_source and not self.recorder.steer:
+            # Reopening another source's run, such as a server's, must not count as a difference.
+            engine = stored.engine
         return stored.with_changes(
-            engine=self.engine if engine_must_match else stored.engine,
+            engine=engine,
             weights=self.recorder.spec.identity,
             prompt=prompt_encoder.chat.settings(),
             marker=prompt_encoder.marker,
@@ -193,8 +195,8 @@ class LocalSource(WeightsSource):
         decoder = Decoder(
             runner, jobs, sampling, monitor.add_tokens, page=page_size, padded_first=True
         )
-        # The monitor warns if the first answers all share a fault, such as being truncated. That
-        # check is skipped if any job is continued, since continued answers tend to be long.
+        # With `is_fresh=True`, the monitor warns if the first answers all share a fault, such as
+        # being truncated. Continued answers tend to be long, and would cause false alarms.
         no_job_is_continued = not any(job.tokens for job in jobs)
         with monitor.progress_bar(len(jobs), is_fresh=no_job_is_continued):
             for job in decoder.run():

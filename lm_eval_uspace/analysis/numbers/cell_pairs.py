@@ -120,11 +120,13 @@ def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) ->
 
         An equal, earlier cut of the same cell is reused, so that it is later resampled only once.
         """
-        # If the cells are only partly labelled, this restricts both to one sample of items. It then
-        # returns new copies, whose cuts are not reused.
+        # Partly labelled cells are replaced by copies that are restricted to one sample of items.
         sampled_cell, sampled_other = on_shared_sample([cell, other])
         cut_cell = _cut_to_shared(sampled_cell, sampled_other, task)
-        return known_cuts.setdefault((sampled_cell, _cut_key(cut_cell)), cut_cell)
+        key = (sampled_cell, _cut_key(cut_cell))  # Cells are hashed by identity.
+        if key not in known_cuts:
+            known_cuts[key] = cut_cell
+        return known_cuts[key]
 
     all_pairs = []
     for first_group, second_group in groups:
@@ -153,8 +155,8 @@ def _answer_pattern(cell: ScoredCell) -> Hashable:
     All cells with the same key lead to the same cut of the other model's cell.
     """
     class_masks = [cell.scored, cell.failed, cell.undecided, cell.unsampled]
-    # `on_shared_sample` also depends on the failures outside a cell's labelled sample. Their class
-    # is "unsampled" and not "failed", so only their status reveals them.
+    # `on_shared_sample` keeps an item only if each of its answers has a label or has failed. That
+    # includes failed answers outside the labelled sample, which `cell.failed` does not mark.
     has_failure_status = cell.rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()
     masks = [*class_masks, has_failure_status]
     masks += [np.isnan(values) for values in cell.scores.values()]
@@ -177,12 +179,12 @@ def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell
     other_rows = [other_row_of[item] for item in compress(cell.matched_ids, is_shared)]
     rows = cell.rows[is_shared]
     only_scored_here = cell.scored[is_shared] & ~other.scored[other_rows]
-    neither_failed = ~cell.failed[is_shared] & ~other.failed[other_rows]
+    # These answers did not fail, but need a class that is counted without being scored. The two
+    # added columns record which items really have a failed or an undecided answer.
+    classes = rows[columns.COUNTS_AS].mask(only_scored_here, counting.FAILED)
     changes = {
-        # The class "failed" keeps these answers out of the results on scored answers. They keep
-        # their verdicts, for the accuracies that include failed or undecided answers.
-        columns.COUNTS_AS: rows[columns.COUNTS_AS].mask(only_scored_here, counting.FAILED),
-        BOTH_FINISHED: neither_failed,
+        columns.COUNTS_AS: classes,
+        BOTH_FINISHED: ~cell.failed[is_shared] & ~other.failed[other_rows],
         ANY_UNDECIDED: cell.undecided[is_shared] | other.undecided[other_rows],
     }
     for name, values in cell.scores.items():

@@ -114,8 +114,11 @@ def read_cell(
     rule = _choose_rule(records, grader, needs_judge)
     _drop_unused_judge_verdicts(records, rule)
     has_labels = any(LABELS in record[stored_answers.VERDICTS] for record in records)
+    is_partly_labelled = False  # Whether the cell has labels, but some answers are still ungraded.
     if has_labels:
         _fill_in_missing_labels(records, rule)
+        label_or_rule_verdicts = [record[stored_answers.VERDICTS][LABELS] for record in records]
+        is_partly_labelled = any(verdict.status == UNGRADED for verdict in label_or_rule_verdicts)
     # Labels overrule the rule unless `--grading` names a rule alone, without "+labels".
     uses_labels = has_labels and grader.labels_overrule
     deciding_rule = LABELS if uses_labels else rule
@@ -127,9 +130,6 @@ def read_cell(
     # This call inserts the scores from `uspace score` into `scores`, and returns their methods.
     added = read_added_scores(parts, ids, scores, ambiguous)
     formulas = formula_records(scores, added)  # Describes each user's formula, by score name.
-    is_partly_labelled = has_labels and any(
-        record[stored_answers.VERDICTS][LABELS].status == UNGRADED for record in records
-    )
     run_facts = RunFacts(
         parts=parts,
         date=max(part.date() for part in parts),
@@ -168,6 +168,7 @@ def read_cell(
         # `sharded_item_count` is the total of all shards, or 0 if the run was not sharded.
         n_in_other_shards=max(0, sharded_item_count(parts) - len(planned_ids)),
         states=_stack(records, stored_answers.HIDDEN_STATE),
+        # The shares of the four categories of doubt, in each tenth of an answer's thinking.
         shares_by_tenth=_stack(records, stored_answers.SHARES_BY_TENTH),
     )
     return RawCell.from_columns(
@@ -237,7 +238,11 @@ def _judge_has_read_any(records: list[Record]) -> bool:
 
 
 def _drop_unused_judge_verdicts(records: list[Record], rule: str) -> None:
-    """Remove the verdicts under `JUDGE`, unless the judge is the rule or has read some answer."""
+    """Remove the verdicts under `JUDGE`, unless the judge is the rule or has read some answer.
+
+    Once the judge has been run on one cell, the records of the other cells get an entry under
+    `JUDGE` too. The report would then list the judge as a rule of cells that it never read.
+    """
     if rule == JUDGE or _judge_has_read_any(records):
         return
     for record in records:
@@ -308,7 +313,10 @@ def _optional_columns(
 ) -> dict[str, list[Any]]:
     """Return the optional columns of the `AnswerTable` that a run folder can fill."""
     answers = _gather(records, columns.STORED_ANSWER)
-    task_verdicts = _gather(records, stored_answers.TASK_VERDICT)
+    # A built-in task's metric also grades failed answers, such as truncated ones.
+    is_failed_but_graded = [
+        record.get(stored_answers.TASK_VERDICT) is not None for record in records
+    ]
     optional = {
         columns.QUESTION: _question_keys(parts, records),
         columns.WHY_UNGRADED: [
@@ -317,15 +325,15 @@ def _optional_columns(
         ],
         columns.LIVE_STATUS: _gather(records, columns.LIVE_STATUS),  # The status before grading.
         columns.FORCED: _gather(records, columns.FORCED, False),
-        columns.TASK_JUDGED: [verdict is not None for verdict in task_verdicts],
+        columns.TASK_JUDGED: is_failed_but_graded,
         columns.PREDICTION: _gather(records, columns.PREDICTION, ""),
         # The prediction as a built-in task's metric compares it, such as "1000" for "$1,000".
         NORMALISED_PREDICTION: _gather(records, NORMALISED_PREDICTION, ""),
         columns.STORED_ANSWER: answers,
     }
-    # Only a run with a basis measures how an answer's doubt divides among the four categories.
-    has_doubt_shares = info.shares_by_tenth is not None
-    if has_doubt_shares:
+    has_basis = info.shares_by_tenth is not None
+    if has_basis:
+        # Each of the four categories of doubt gets a column, with its share at the read-out.
         optional |= {name: _gather(records, name, np.nan) for name in columns.DOUBT_SHARES}
     return optional
 
@@ -364,8 +372,7 @@ def _label_origins(
 
     An answer inherits the label of an identical answer in another run or seed. Answers that recur
     are mostly right, so inherited labels are biased towards right answers. The result is used to
-    test for that bias in a *partly labelled* cell: a cell that has labels, and also answers that
-    neither a label nor the rule grades.
+    test a partly labelled cell for that bias.
     """
     # The cell has a row for each answer, followed by a row for each item whose request failed
     # (`missing_ids`). The entries of those last rows stay False and 0.

@@ -166,8 +166,7 @@ class Decoder:
     def _plan_paging(self, page: int) -> PagingPlan:
         """Prepare the move to pages. This measures the available memory before a cache uses any."""
         batch = PagedBatch(self.runner, page)
-        checks_memory = self.scheduler.padded_share is not None
-        if not checks_memory:
+        if self.scheduler.padded_share is None:  # The batch size is fixed, so memory is ignored.
             return PagingPlan(batch)
         bytes_outside_pages = partial(self.runner.row_bytes, paged=True)
         return PagingPlan(
@@ -194,7 +193,7 @@ class Decoder:
         self.paging_plan = None
         self.batch.clear()
         self.batch = plan.batch
-        # The scheduler counts all memory outside the pages as padded.
+        # What a row keeps outside its pages is still padded to the longest row.
         self.scheduler.padded_share = plan.share_outside_pages
         self.scheduler.paged_share = plan.share_in_pages
         self.scheduler.restart()
@@ -257,8 +256,8 @@ class Decoder:
                     continue
                 fed_position = len(job.tokens) - 1
                 _record_step(job, tokens[index][row], signals[index][row], coordinates[index][row])
-                # This check must follow `_record_step`. Without a marker, the read-out is at the
-                # second-to-last token, so `job.readout` is None until the last token is appended.
+                # This check must follow `_record_step`. Without a marker, the fed token becomes the
+                # read-out only when `_record_step` appends the answer's last token after it.
                 if job.readout == fed_position:
                     readout_states[job] = step.states[row]
         if readout_states:

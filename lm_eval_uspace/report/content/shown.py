@@ -55,12 +55,9 @@ def side_by_side_rows(scopes: Sequence[Scope]) -> tuple[list[str], list[str]]:
         scopes_with_score = [scope for scope in scopes if name in scope.scores]
         # A scope that does not omit the score contributes None to this set.
         originals = {_omitted_duplicates(scope).get(name) for scope in scopes_with_score}
-        # The score keeps its row if the scopes disagree, or if no scope has it in all its tasks.
-        if len(originals) != 1:
-            continue
-        original = originals.pop()
-        if original:
-            duplicates[name] = original
+        common_original = originals.pop() if len(originals) == 1 else None
+        if common_original:
+            duplicates[name] = common_original
     shown = [name for name in names if name not in duplicates]
     return shown, list(_duplicate_sentences(duplicates))
 

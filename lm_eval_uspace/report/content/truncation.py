@@ -117,12 +117,12 @@ def _continue_command(cell: ScoredCell, run_facts: RunFacts) -> str:
     metadata = _metadata(run_facts)
     if metadata:
         flags["--metadata"] = json.dumps(metadata)
-    # The run had a `--limit` if it asked fewer items than the task has. A limit applies before the
-    # items are split into shards, so also count the items of any shards that this cell lacks.
-    n_asked = cell.n_asked + cell.info.n_in_other_shards
+    # The new command has no `shard` argument, so it asks the items of all shards, including shards
+    # whose folders the report was not given.
+    n_items_in_all_shards = cell.n_asked + cell.info.n_in_other_shards
     n_items_in_task = stored_cell.items.size
-    if n_asked < n_items_in_task:
-        flags["--limit"] = str(n_asked)
+    if n_items_in_all_shards < n_items_in_task:
+        flags["--limit"] = str(n_items_in_all_shards)
 
     words = ["lm_eval"]
     for flag, value in flags.items():
@@ -141,8 +141,8 @@ def _gen_kwargs(generation: Json, budget: int) -> Json:
         gen_kwargs["top_k"] = generation["top_k"]
     if "think_budget" in generation:
         gen_kwargs["think_budget"] = generation["think_budget"]
-    # The run records a list of stop strings for each kind of question. `until` sets one list for
-    # all kinds. So if the lists differ, the original command had no `until`, and neither has this.
+    # The run records a list of stop strings for each kind of question. `until` sets the same list
+    # for all kinds, so lists that differ cannot have come from `until`.
     first_list, *other_lists = generation["stop_strings"].values()
     if first_list and all(other == first_list for other in other_lists):
         gen_kwargs["until"] = first_list

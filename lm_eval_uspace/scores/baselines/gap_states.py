@@ -68,13 +68,12 @@ def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Flo
 
 def _passes_for(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> ForcedPasses:
     """Return a `ForcedPasses` that gives outputs at all the wanted positions of these sequences."""
-    # `ForcedPasses` reads the common beginning of the prompts only once, and gives no outputs for
-    # it. A prompt's last token always gets an output, so end each prompt at the first wanted token.
-    prompts = []
-    for sequence in sequences:
-        last_prompt_position = sequence.first_wanted_position
-        prompts.append(sequence.ids[: last_prompt_position + 1])
-    return ForcedPasses(runner, prompts)
+    # `ForcedPasses` gives no outputs for the prefix that the given token lists share. That prefix
+    # never includes a list's last token, so it stops before the first wanted position.
+    ids_up_to_first_wanted = [
+        sequence.ids[: sequence.first_wanted_position + 1] for sequence in sequences
+    ]
+    return ForcedPasses(runner, ids_up_to_first_wanted)
 
 
 @contextmanager

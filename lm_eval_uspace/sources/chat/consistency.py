@@ -88,9 +88,10 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
         has_room_for_both = len(listed_text) >= len(thinking) + len(answer)
         omits_thinking = thinking not in listed_text or not has_room_for_both
     elif raw.usage_thinking_tokens:  # The server counts tokens of thinking, but hides their text.
-        # Comparing the texts is not enough, because `_normalise` erases thinking in a script such
-        # as Chinese even if its tokens are listed.
-        omits_thinking = listed_text == answer and has_unlisted_tokens
+        seems_to_list_only_answer = listed_text == answer
+        # A complete list also seems so if the thinking is in Chinese, since `listed_text` keeps
+        # only ASCII characters. So the count must confirm that tokens are missing.
+        omits_thinking = seems_to_list_only_answer and has_unlisted_tokens
     else:
         omits_thinking = False
     if omits_thinking:
