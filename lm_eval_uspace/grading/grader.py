@@ -3,7 +3,7 @@
 lm-eval's table, the report and the gate all get their verdicts from `Grader`, so that they agree.
 By default a label comes first. An answer without a label is graded by the rule that `--grading`
 names, or else by the rule that the cell recorded when it ran. Verdicts are kept in a `VerdictStore`
-and reused.
+and reused. A stored verdict is *outdated* if another version of its rule made it.
 
 In this module, a *metric* is one of a built-in task's lm-eval metrics, such as `exact_match`. Its
 name can be used as a grading rule if its value is 0 or 1 on every item.
@@ -11,7 +11,6 @@ name can be used as a grading rule if its value is 0 or 1 on every item.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Final
 
 from lm_eval_uspace.data.item import Item
 from lm_eval_uspace.data.task_results import TaskVerdicts
@@ -38,9 +37,6 @@ _STORED_FIELDS = ("prediction", "correct", "reason", "by")
 """The fields of a `Verdict` that are stored."""
 _NO_MODEL = ""
 """The `by` field of a verdict that a rule reached without a judge's model."""
-# The two special values of the `judge` argument of `Grader.known`, which explains them.
-_ANY_CURRENT_JUDGE = ""
-_ANY_JUDGE_EVEN_OUTDATED: Final = None
 
 
 def split_grading(asked: str | None) -> tuple[str | None, bool]:
@@ -205,13 +201,17 @@ class Grader:
                 only if this is True. If it is False, a judge's outdated verdict cannot be replaced,
                 and so is used as it is.
         """
-        if keep:
-            up_to_date_verdict = self.known(rule, cell, trace, judge=_ANY_CURRENT_JUDGE)
-            return up_to_date_verdict or self.grade(rule, cell, [trace])[0]
+        direct_verdict = self._direct_verdict(rule, cell, trace)
+        if direct_verdict:
+            return direct_verdict
 
-        known_verdict = self.known(rule, cell, trace, judge=_ANY_JUDGE_EVEN_OUTDATED)
-        if known_verdict:
-            return known_verdict
+        record = self.store.find(rule, cell, trace)
+        accepts_outdated = rule == JUDGE and not keep
+        if record and (_is_up_to_date(record, rule) or accepts_outdated):
+            return _stored_verdict(record)
+
+        if keep:
+            return self.grade(rule, cell, [trace])[0]
         # The `judge` rule grades the kinds "choice" and "math" without a model.
         needs_judge_model = rule == JUDGE and trace.item.kind == "short"
         if needs_judge_model:
@@ -219,21 +219,32 @@ class Grader:
         return apply_rule(rule, trace.answer, self._gold(trace))
 
     def known(
-        self, rule: str, cell: Cell, trace: Trace, judge: str | None = _ANY_JUDGE_EVEN_OUTDATED
+        self, rule: str, cell: Cell, trace: Trace, judge: str | None = None
     ) -> Verdict | None:
-        """Return the verdict of one rule if it needs no grading, or None if it does.
+        """Return the verdict of one rule, or None if the answer still has to be graded.
 
-        No grading is needed if the answer failed (for example, it is truncated), if a built-in
-        task's metric decides, if there is no gold, or if a usable verdict is stored. A stored
-        verdict is *outdated* if another version of the rule made it.
+        An answer has to be graded again if its stored verdict is outdated.
 
         Args:
-            judge: Which stored verdicts of the `judge` rule are usable. Other rules ignore it.
-                - A model's name: that model's verdicts and those that needed no model, unless
-                  they are outdated.
-                - `_ANY_CURRENT_JUDGE`: any model's verdicts, unless they are outdated.
-                - `_ANY_JUDGE_EVEN_OUTDATED`: any model's verdicts, even outdated ones. This is for
-                  callers that never run the judge's model, such as the report.
+            judge: A model's name from `judge_name`. If one is given, the `judge` rule also has to
+                grade an answer again if another model made its stored verdict.
+        """
+        direct_verdict = self._direct_verdict(rule, cell, trace)
+        if direct_verdict:
+            return direct_verdict
+
+        record = self.store.find(rule, cell, trace)
+        if not record or not _is_up_to_date(record, rule):
+            return None
+        if rule == JUDGE and judge and record.get("by") not in (judge, _NO_MODEL):
+            return None
+        return _stored_verdict(record)
+
+    def _direct_verdict(self, rule: str, cell: Cell, trace: Trace) -> Verdict | None:
+        """Return the verdict if neither a string rule nor the judge is needed, or else None.
+
+        Neither is needed if the answer failed, if a built-in task's metric decides, or if there is
+        no gold.
         """
         if trace.failure_status:
             return Verdict.none(trace.failure_status)
@@ -244,14 +255,9 @@ class Grader:
             # `correct` is None if the task has not stored a 0 or 1 for this answer.
             correct = cell.task_verdicts(trace.item_id, trace.answer).get(metric)
             needs_judge = rule == JUDGE and not correct and bool(self._gold(trace).answers)
-            if not needs_judge:
-                return Verdict.from_task_metric(correct, metric)
-        elif not trace.item.golds:
+            return None if needs_judge else Verdict.from_task_metric(correct, metric)
+        if not trace.item.golds:
             return Verdict.none(UNGRADED, "there is no gold")
-
-        record = self.store.find(rule, cell, trace)
-        if record and _is_usable_record(record, rule, judge):
-            return _stored_verdict(record)
         return None
 
     def grade(
@@ -333,18 +339,9 @@ def _stored_task_verdicts(cells: Sequence[Cell]) -> Iterator[TaskVerdicts]:
             yield record["verdicts"]
 
 
-def _is_usable_record(record: Json, rule: str, judge: str | None) -> bool:
-    """Return whether a rule's stored verdict can be used. `judge` is as in `Grader.known`."""
-    is_current = record.get("version") == _rule_version(rule)
-    if rule != JUDGE:
-        return is_current  # A string rule needs no model, so it can always be applied again.
-    if judge is _ANY_JUDGE_EVEN_OUTDATED:
-        return True
-    if judge == _ANY_CURRENT_JUDGE:
-        return is_current
-    is_by_named_model = record.get("by") == judge
-    needed_no_model = record.get("by") == _NO_MODEL
-    return is_current and (is_by_named_model or needed_no_model)
+def _is_up_to_date(record: Json, rule: str) -> bool:
+    """Return whether the current version of the rule made this stored verdict."""
+    return record.get("version") == _rule_version(rule)
 
 
 def _stored_verdict(record: Json) -> Verdict:

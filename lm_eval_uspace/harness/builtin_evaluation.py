@@ -29,7 +29,6 @@ from lm_eval_uspace.analysis.columns import FAILURE_STATUSES, QUESTION
 from lm_eval_uspace.analysis.read.build import build_table
 from lm_eval_uspace.analysis.read.run_cell import read_cell
 from lm_eval_uspace.analysis.stats.arrays import Bools
-from lm_eval_uspace.analysis.table import RunFolderCell
 from lm_eval_uspace.grading.grader import (
     FIRST_METRIC_RULE,
     NO_BINARY_METRIC_MESSAGE,
@@ -119,20 +118,26 @@ def _task_metrics(recording: BuiltinTaskRecording, item_ids: set[str]) -> Metric
     metrics_by_sample: list[Metrics] = []
     for index, sample in enumerate(recording.samples):
         grader = Grader([sample.cell], store, recording.grading)
-        scored_cell, run_facts = _grade_and_score(sample.cell, grader, item_ids)
+        scored_cell, absent_scores = _grade_and_score(sample.cell, grader, item_ids)
         if index == 0:
-            _log_grading(recording, scored_cell, run_facts.absent, grader)
+            _log_grading(recording, scored_cell, absent_scores, grader)
         metrics_by_sample.append(_status_shares(scored_cell) | _ranking_metrics(scored_cell))
     if len(metrics_by_sample) == 1:
         return metrics_by_sample[0]
     return _sample_means(metrics_by_sample)
 
 
-def _grade_and_score(stored_cell: Cell, grader: Grader, item_ids: set[str]) -> RunFolderCell:
-    """Return a cell's answers to these items with verdicts and scores, and the run's facts."""
+def _grade_and_score(
+    stored_cell: Cell, grader: Grader, item_ids: set[str]
+) -> tuple[ScoredCell, dict[str, str]]:
+    """Grade and score a cell's answers to these items.
+
+    Returns:
+        The cell with its verdicts and scores, and the reason for each score that is absent.
+    """
     raw_cell = read_cell([stored_cell], grader, item_ids, keep=True)  # `keep` stores the verdicts.
     [result] = build_table([raw_cell]).run_folder_cells()
-    return result
+    return result.cell, result.run_facts.absent
 
 
 def _sample_means(metrics_by_sample: list[Metrics]) -> Metrics:
@@ -168,11 +173,14 @@ def _value_in_sample(metrics: Metrics, key: str) -> float:
 
 
 def _log_grading(
-    recording: BuiltinTaskRecording, cell: ScoredCell, absent: Mapping[str, str], grader: Grader
+    recording: BuiltinTaskRecording,
+    cell: ScoredCell,
+    absent_scores: Mapping[str, str],
+    grader: Grader,
 ) -> None:
-    """Log which rule graded a task's answers, and the reason for each score in `absent`."""
+    """Log which rule graded a task's answers, and why each of `absent_scores` is absent."""
     name = recording.name
-    for sentence in absence_sentences(absent):
+    for sentence in absence_sentences(absent_scores):
         logger.info("%s: %s", name, sentence)
 
     # `requested_rule` is the user's choice or None, and `grader.rule` is the rule really used.

@@ -133,8 +133,10 @@ def _marker_with_template(chat: ChatFormatter, spec: ModelSpec) -> ThinkingMarke
     """Return the marker for the prompts that `chat` renders, or None if the model won't think."""
     switch = thinking_switch(chat)
     if not switch:
+        # Without a switch, `thinking` only tells us whether the model thinks. It does not change
+        # the prompt, so a profile's value can be used too.
         return _detect_marker(chat, spec, thinks=spec.options.thinking)
-    # `hf` leaves the switch as it is in `chat`, whatever a profile says about thinking.
+    # With a switch, the prompt that `hf` renders decides, whatever a profile says.
     if not _is_switched_on(chat, switch):
         return _detect_marker(chat, spec, thinks=False)
     # Even with the switch on, a system instruction can turn thinking off. So infer it.
@@ -171,8 +173,7 @@ def _marker_without_template(spec: ModelSpec) -> ThinkingMarker | None:
     """
     thinks = spec.requested_thinking
     if thinks is None:
-        # The user has not set `thinking`, but naming a marker implies it. `builtin_task_args` has
-        # only what the user passed, without a profile's defaults.
+        # `builtin_task_args` has only what the user passed, without a profile's defaults.
         thinks = "think_end_token" in spec.builtin_task_args
     if not thinks:
         return None

@@ -150,14 +150,16 @@ def visible_devices(device: str | None, args: Json) -> dict[str, str]:
 
 
 def _gpu_id(index: str) -> str:
-    """Return the machine's id for the GPU that this process calls `cuda:<index>`, for index >= 1.
+    """Return the machine's id for the GPU that this process calls `cuda:<index>`.
 
-    Under CUDA_VISIBLE_DEVICES=4,6, the device `cuda:1` is GPU 6. If the variable is unset, it is
-    GPU 1. The index is not checked here: `choose_device` refuses a wrong one before vLLM starts.
+    `index` is at least 1, because `visible_devices` has already handled "cuda:0".
     """
     listed_ids = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    is_listed = int(index) < len(listed_ids)
-    return listed_ids[int(index)] if is_listed else index
+    if int(index) < len(listed_ids):  # Under CUDA_VISIBLE_DEVICES=4,6, `cuda:1` is GPU 6.
+        return listed_ids[int(index)]
+    # If the variable is unset, `cuda:1` is GPU 1. An index for which there is no GPU also ends up
+    # here, and `choose_device` refuses it before vLLM starts.
+    return index
 
 
 def _vllm_names() -> set[str]:

@@ -226,9 +226,10 @@ def average(values: Mapping[ScoredCell, Floats]) -> Floats:
 def sd_over_seeds_or_models(values: Mapping[ScoredCell, Floats]) -> float:
     """Return the sample s.d. of the models' means or, for a single model, of its seeds' means."""
     groups = group_by(values, lambda cell: cell.model)
-    has_equal_seeds = len(set(seeds_by_task(list(values)).values())) == 1
-    # A seed's mean is comparable only if every task has the same seeds. If not, the result is NaN.
-    if len(groups) == 1 and has_equal_seeds:
+    if len(groups) == 1:
+        tasks_have_same_seeds = len(set(seeds_by_task(list(values)).values())) == 1
+        if not tasks_have_same_seeds:  # The seeds' means would cover different tasks.
+            return math.nan
         groups = group_by(values, lambda cell: cell.seed)
     if len(groups) < 2:
         return math.nan
@@ -281,19 +282,24 @@ def _cell_series(resampler: Resampler, resamples: int) -> dict[ResultKey, Bootst
     names = _measured_scores(cell)
     results = _score_results(resampler, (*METRICS, *IN_BINS_METRICS), resamples)
 
+    # `cell.wrong` is also True for a failed answer, unless a built-in task graded it as right.
     right = (~cell.wrong).astype(np.float64)
     accuracy = resampler.mean_series(np.where(cell.scored, right, np.nan), resamples)
     results[ANSWERS, "acc"] = BootstrapSeries(accuracy, cell.n_scored)
+
     # `acc_all` and `AUROC_ALL` are undefined if any answer awaits a judge or a label, or if many
     # answers are undecided. If only a few are undecided, both metrics skip those.
     if not cell.has_metrics_on_all_answers:
         undefined = BootstrapSeries(np.full(1 + resamples, np.nan), 0)
         results[ANSWERS, "acc_all"] = undefined
         return results | {(name, AUROC_ALL): undefined for name in names}
-    decided = ~cell.undecided
-    accuracy_of_all = resampler.mean_series(np.where(decided, right, np.nan), resamples)
-    results[ANSWERS, "acc_all"] = BootstrapSeries(accuracy_of_all, int(decided.sum()))
-    if cell.scored[decided].all():  # No answer failed, so `AUROC_ALL` equals the plain AUROC.
+
+    # No answer awaits a verdict here, so each one is scored, failed or undecided.
+    scored_or_failed = ~cell.undecided
+    accuracy_of_all = resampler.mean_series(np.where(scored_or_failed, right, np.nan), resamples)
+    results[ANSWERS, "acc_all"] = BootstrapSeries(accuracy_of_all, int(scored_or_failed.sum()))
+    no_answer_failed = cell.scored[scored_or_failed].all()
+    if no_answer_failed:
         return results | {(name, AUROC_ALL): results[name, "auroc"] for name in names}
     return results | _auroc_with_failures(resampler, names, resamples)
 
@@ -348,11 +354,7 @@ def _score_results(
 def _auroc_with_failures(
     resampler: Resampler, names: list[str], resamples: int
 ) -> dict[ResultKey, BootstrapSeries]:
-    """Compute `AUROC_ALL`. It is undefined for a score that some failed answers lack.
-
-    The caller has checked that no answer awaits a judge or a label. The answers that are not
-    undecided are therefore the scored and the failed ones.
-    """
+    """Compute `AUROC_ALL`. It is undefined for a score that some failed answers lack."""
     cell = resampler.cell
     # Answers with non-finite logits are exempt, since they never have a score other than length.
     must_have_score = cell.failed & (cell.status != "non_finite")
@@ -364,6 +366,8 @@ def _auroc_with_failures(
         # The shape [scores, 1 metric, 1 + resamples] becomes [scores, 1 + resamples].
         all_series = resampler.score_series(complete, rows, ["auroc"], resamples)[:, 0]
         for name, values in zip(complete, all_series, strict=True):
-            n = int((~np.isnan(cell.scores[name][~cell.undecided])).sum())
+            has_score = ~np.isnan(cell.scores[name])
+            # Every answer that is not undecided is in `rows`, since none awaits a verdict.
+            n = int((has_score & ~cell.undecided).sum())
             results[name, AUROC_ALL] = BootstrapSeries(values, n)
     return results

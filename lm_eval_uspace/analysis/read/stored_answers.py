@@ -147,11 +147,11 @@ def question_key(item: Item, task: str) -> str:
 
 
 def why_ungraded(rule: str, verdict: Verdict, answer: StoredAnswer | None) -> str:
-    """Return the reason to give if a rule has no verdict on a finished answer.
+    """Return the reason why a rule left a finished answer ungraded.
 
     Args:
         rule: A name in `RULES`, or a built-in task's metric.
-        verdict: What that rule gave.
+        verdict: What that rule returned, which says neither right nor wrong.
         answer: None for options that were ranked by log-likelihood.
     """
     if rule not in RULES:
@@ -160,12 +160,12 @@ def why_ungraded(rule: str, verdict: Verdict, answer: StoredAnswer | None) -> st
         return counting.NO_LABEL if has_no_usable_metric else counting.NO_TASK_VERDICT
     if not (answer and answer.item.golds):  # Without a gold, only a label can grade the answer.
         return counting.NO_LABEL
-    awaits_judge = rule == JUDGE and not verdict.is_undecided
-    if awaits_judge:
+    if verdict.is_undecided:  # The rule found a prediction, but cannot tell whether it is right.
+        return counting.UNDECIDED
+    # What remains is grading that has not been run, or that broke off, as after a timeout.
+    if rule == JUDGE:
         return counting.NO_JUDGE_VERDICT
-    # The rule has read the answer, but could not tell whether it is right, or gave up on it, as
-    # after a timeout.
-    return counting.UNDECIDED
+    return counting.UNDECIDED  # A string rule is always run, so it must have given up.
 
 
 def _verdicts(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> dict[str, Verdict]:

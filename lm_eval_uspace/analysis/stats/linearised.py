@@ -79,6 +79,7 @@ def is_large_sample(wrong: Bools, questions: Ints) -> bool:
 
 
 def _n_with_rarer_verdict(wrong: Bools, questions: Ints) -> int:
+    """Count the questions with a wrong answer and those with a right one. Return the smaller."""
     n_answered_wrongly = len(np.unique(questions[wrong]))
     n_answered_correctly = len(np.unique(questions[~wrong]))
     return min(n_answered_wrongly, n_answered_correctly)
@@ -200,15 +201,14 @@ class LinearisedSample:
         self._metrics = metrics
         self._edges = AnchoredEdges(length)
 
-        # The raw metrics to compute. For example, both "auroc" and "auroc_in_bins" need "auroc".
-        raw = {"auroc"}  # AUROC is always included, so that the list is never empty.
-        for name in metrics:
-            if name.removesuffix("_in_bins") in METRICS_WITHOUT_LENGTH:
-                raw.add(name.removesuffix("_in_bins"))
-        self._raw_names = sorted(raw)
-        # The metrics to compute in each bin separately. For example, "auroc_lc" needs "auroc" here.
-        controlled = {name.removesuffix("_lc") for name in metrics if name.endswith("_lc")}
-        self._bin_metrics = sorted(controlled | {"auroc"})
+        # Both "auroc" and "auroc_in_bins" need the raw metric "auroc".
+        without_suffix = [name.removesuffix("_in_bins") for name in metrics]
+        raw = {name for name in without_suffix if name in METRICS_WITHOUT_LENGTH}
+        # "auroc_lc" needs "auroc" in each bin separately.
+        per_bin = {name.removesuffix("_lc") for name in metrics if name.endswith("_lc")}
+        # `_linearise` needs at least one metric, so both lists always include "auroc".
+        self._raw_names = sorted(raw | {"auroc"})
+        self._bin_metrics = sorted(per_bin | {"auroc"})
         if BALANCED_AUROC in metrics:
             self._bin_metrics.append(_LEAD)
 
@@ -320,8 +320,8 @@ def _kept_answers(boundaries: Ints, is_unusable: Bools) -> Iterator[tuple[Bools,
     """
     n_answers = boundaries[-1, 0]  # The end of the last bin, which is the same in all resamples.
     # A usable bin gets the empty range from 0 to 0, so that its edges do not affect the grouping.
-    dropped_starts = boundaries[:-1] * is_unusable
-    dropped_stops = boundaries[1:] * is_unusable
+    dropped_starts = np.where(is_unusable, boundaries[:-1], 0)
+    dropped_stops = np.where(is_unusable, boundaries[1:], 0)
     dropped_ranges = np.vstack([dropped_starts, dropped_stops])  # [2 * bins, R]
     for column, resamples in _distinct_columns(dropped_ranges):
         starts, stops = column[:BINS], column[BINS:]

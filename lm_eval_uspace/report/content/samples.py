@@ -4,13 +4,14 @@
 
 `VOTES` asks whether a score can pick the right answer from a group of k = 1, 2, 4, ... answers. A
 *method* picks one answer from a group. There are two *plain methods*: one takes the majority, and
-the other takes the shortest answer. The fields of a `VoteResults` are:
+the other (`SHORTEST`) takes the shortest answer. The fields of a `VoteResults` are:
 
 - `accuracy[method, k]`: the method's accuracy on groups of k answers.
 - `tokens[k]`: the mean total length of such a group.
 - `gains[k]`: the majority's accuracy minus a single answer's, for k >= 2.
 - `k`: the one group size at which the methods are compared, written `results.k` below.
-- `best`: the most accurate method that uses a score.
+- `best`: the most accurate method that uses a score. Length counts as a score here only if there is
+  no other, and `best` can then be `SHORTEST`.
 - `against[method]`: the accuracy of `best` minus that of a plain method, with a verdict.
 - `like_for_like`: another `VoteResults`, computed on only the items that have at least `results.k`
   answers, so that the group sizes can be compared. It is None if all sizes use the same items.
@@ -185,17 +186,17 @@ def _cost_unit(scope: Scope) -> str:
 def _vote_plots(scope: Scope, results: VoteResults) -> Iterator[Plot]:
     """Yield a plot of accuracy against cost, for the two plain methods and the best one."""
     figure, axes = small_figure()
-    # If length is the only score, the best method can be `SHORTEST`, which is then drawn only once.
-    methods = list(dict.fromkeys([SHORTEST, MAJORITY, results.best]))
+    methods = [SHORTEST, MAJORITY]
+    if results.best not in methods:
+        methods.append(results.best)
     on_same_items = results.like_for_like or results
     costs = list(on_same_items.tokens.values())
     lines = []
     for method, style in zip(methods, LINE_STYLES, strict=False):
         accuracies = [on_same_items.accuracy[method, k] for k in on_same_items.tokens]
         lines.append(draw_intervals(axes, costs, accuracies, style))
-    # Use a log axis if the costs span a wide range.
-    logarithmic = min(costs) > 0 and max(costs) > 4 * min(costs)
-    format_count_axis(axes, min(costs), max(costs), logarithmic=logarithmic)
+    costs_span_wide_range = min(costs) > 0 and max(costs) > 4 * min(costs)
+    format_count_axis(axes, min(costs), max(costs), logarithmic=costs_span_wide_range)
     axes.set(xlabel=f"Cost, in {_cost_unit(scope)}", ylabel="Accuracy (%)")
     labels = [truncate_text(printable(_method_name(method)), 20) for method in methods]
     figure.legend(lines, labels, loc="upper center", ncols=2, columnspacing=0.8, borderaxespad=0)
@@ -213,14 +214,14 @@ def _vote_rows(results: VoteResults) -> Rows:
 
 def _within_sentences(scope: Scope, aurocs: dict[str, Interval]) -> Iterator[str]:
     """Give the within-question AUROC for length, and for the best score on the same questions."""
-    subjects = {"length": score_title("length")}  # The words that begin each score's sentence.
+    subject_by_score = {"length": score_title("length")}  # The words that begin each sentence.
     n_items = aurocs["length"].n  # A score with missing values can be measured on fewer items.
     # `rankable_scores` are the scores other than length that are neither fitted nor constant.
     comparable = [name for name in scope.rankable_scores if aurocs[name].n == n_items]
     if comparable:
         best = max(comparable, key=lambda name: aurocs[name].value)
-        subjects[best] = f"{score_title(best)}, the best score by this measure,"
-    for name, subject in subjects.items():
+        subject_by_score[best] = f"{score_title(best)}, the best score by this measure,"
+    for name, subject in subject_by_score.items():
         yield (
             f"{subject} has an AUROC of {format_with_interval(aurocs[name])} within a "
             "question, and "

@@ -7,6 +7,7 @@ their status if they failed, such as `truncated`, or else as `undecided`. The *g
 difference between the two scores' metrics.
 """
 
+import math
 from collections.abc import Sequence
 
 from lm_eval_uspace.analysis.cell import ScoredCell
@@ -38,24 +39,26 @@ def describe_gap_change(comparison: ScoreComparison) -> str:
 
     The comparison must have such a way.
     """
-    result = comparison.result
-    result_by_way = comparison.other_results  # The ways that are simplest to describe come first.
-    side = _side_of_zero(result)
-    way = next(way for way, other in result_by_way.items() if _side_of_zero(other) != side)
+    scored_gap = comparison.result
+    gap_by_way = comparison.other_results  # The ways that are simplest to describe come first.
+    scored_side = _side_of_zero(scored_gap)
+    changing_way = next(way for way, gap in gap_by_way.items() if _side_of_zero(gap) != scored_side)
     return (
-        f"The gap is {format_with_interval(result, signed=True)} on the scored answers "
-        "alone. Counting "
-        f"{describe_way(way, comparison.scope)}, it is "
-        f"{format_with_interval(result_by_way[way], signed=True)}."
+        f"The gap is {format_with_interval(scored_gap, signed=True)} on the scored answers alone. "
+        f"Counting {describe_way(changing_way, comparison.scope)}, it is "
+        f"{format_with_interval(gap_by_way[changing_way], signed=True)}."
     )
 
 
 def _side_of_zero(result: Comparison) -> str:
     """Return where the gap's confidence interval lies relative to 0."""
-    if result.low <= 0:
-        return "contains 0" if result.high >= 0 else "below 0"
-    # Here `low` is above 0, or else both bounds are NaN. Any comparison with NaN is False.
-    return "above 0" if result.high >= 0 else "undefined"
+    if math.isnan(result.high):  # The gap has no interval.
+        return "undefined"
+    if result.low > 0:
+        return "above 0"
+    if result.high < 0:
+        return "below 0"
+    return "contains 0"
 
 
 def describe_way(way: CountingWay, scope: Scope) -> str:
