@@ -1,9 +1,8 @@
 """`UspaceLM`, the lm-eval model that gets its answers from one of our sources.
 
-A request's type is the name of the model's method that lm-eval calls with it. Our own tasks send
-their requests to `record_traces`. A built-in task can be *recorded*, which means that its answers
-are stored in run folders too. It then sends its requests to `record_builtin`. Both methods generate
-only the answers that are not stored yet.
+lm-eval passes the requests of our own tasks to the method `record_traces`. A built-in task can be
+*recorded*, which means that its answers are stored in run folders too. Its requests then go to
+`record_builtin`. Both methods generate only the answers that are not stored yet.
 
 This class is all that a chat server needs (`--model uspace-api`), and it does not import torch.
 Its subclasses in local_model.py add what only local weights can do.
@@ -318,7 +317,7 @@ class UspaceLM(LM):
     rank_options = _refuse_requests
     loglikelihood = _refuse_requests
     loglikelihood_rolling = _refuse_requests
-    generate_until = _refuse_requests  # A recorded task calls `record_builtin` instead.
+    generate_until = _refuse_requests  # A recorded task's requests go to `record_builtin` instead.
 
     def _require_hook(self) -> None:
         """Raise if built-in tasks should be recorded, but `around_evaluation` was not called."""
@@ -425,7 +424,7 @@ class UspaceLM(LM):
         summary_ids = item_ids if self.world_size == 1 else None
         self._answered.append(AnsweredCell(cell, summary_ids, task.grading))
         if self.shard:
-            # `sharded` stores the task's total, unless the hook did not call `around_evaluation`.
+            # `around_evaluation` fills `_total_items`, and only the hook calls that method.
             if cell.task not in self._total_items:
                 raise UspaceError(f"shard {_NEEDS_HOOK}")
             cell.plan(item_ids)  # Mark these items as awaiting an answer.

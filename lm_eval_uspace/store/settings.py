@@ -15,8 +15,8 @@ Each field is annotated with a `Setting` (see `schema.py`), whose arguments are,
 - `gate`: when a gate requires a new answer to have the same value as the run that the gate was made
   from. The default is always.
   - `NEVER`: the value may differ.
-  - `WITHIN_A_SOURCE`: only if the run and the answer have like sources, such as two servers.
-  - `ACROSS_SOURCES`: only if they have unlike sources, such as a server and local weights.
+  - `WITHIN_A_SOURCE`: only if both have the same source. Any two servers count as one source.
+  - `ACROSS_SOURCES`: only if their sources differ, as with a server and local weights.
   - `IF_LENS_MATTERS`: only if the gate's score needs the basis, or the run was steered.
 - `is_limit`: the field only decides where an answer or its thinking ends.
 - `diffs_by_key`: the field is a dict, and messages name the key that differs.
@@ -115,12 +115,12 @@ class GenerationSettings(SettingsModel):
     """
     servers_own: Annotated[
         list[str] | None,
-        # Local weights apply every option, so they do not sample like a server that has this list.
+        # A gate made on a server that ignores `top_k` does not hold for local weights that use it.
         Setting(Affects.TOKENS, "server's own sampling", gate=GateCheck.ACROSS_SOURCES),
     ] = None
-    """The sampling options for which a server uses its own value instead of ours, as in ["top_k"].
+    """The sampling options that keep the server's own value, such as ["top_k"].
 
-    These are the options that it refused or ignored in trial requests. None if there are none.
+    The server refuses or ignores our values for these options. None if there are no such options.
     """
 
     @property

@@ -213,8 +213,7 @@ def _gather_samples(scope: Scope, rows: pd.DataFrame) -> _Samples:
         # information from outside the group of k.
         if has_enough_values and not is_constant and name != DISAGREEMENT:
             scores[name] = _pivot(rows, values, blank=np.nan)
-    # Answers outside the labelled sample can have a verdict too. `_usable_answers` excludes their
-    # items from the vote.
+    # For the items that take part in a vote, the status `SCORED` and the class `SCORED` agree.
     has_verdict = rows[columns.STATUS] == columns.SCORED
     is_right = has_verdict & ~rows[columns.WRONG]
     return _Samples(
@@ -242,19 +241,20 @@ def _count_votes(scope: Scope, samples: _Samples, counts: Ints) -> VoteResults:
     sizes_that_half_reach = [size for size in sizes if (counts >= size).sum() >= half_of_the_items]
     # k is at least 2, however few items reach it, because all methods agree on a group of one.
     k = max([2, *sizes_that_half_reach])
-    methods = [method for method in by_size[k] if method != MAJORITY]
+    candidates = [method for method in by_size[k] if method != MAJORITY]
     has_score_besides_length = len(samples.scores) > 1
     if has_score_besides_length:  # Length is then only a rival with which `best` is compared.
-        methods = [method for method in methods if not method.endswith(":length")]
-    best = max(methods, key=lambda method: accuracy[method, k].value)
+        candidates = [method for method in candidates if not method.endswith(":length")]
+    best = max(candidates, key=lambda method: accuracy[method, k].value)
 
-    against = _test_best(scope, samples, by_size[k], best, len(methods))
+    against = _test_best(scope, samples, by_size[k], best, len(candidates))
     if samples.undecided.any():
         # Repeat the tests with undecided answers counted as right. If that changes a verdict, the
         # verdict becomes "depends on the undecided answers".
         as_right = samples._replace(right=samples.right | samples.undecided)
-        values = _accuracy_by_method(as_right, counts, k)
-        for other, result in _test_best(scope, as_right, values, best, len(methods)).items():
+        accuracy_as_right = _accuracy_by_method(as_right, counts, k)
+        against_as_right = _test_best(scope, as_right, accuracy_as_right, best, len(candidates))
+        for other, result in against_as_right.items():
             if result.verdict != against[other].verdict:
                 against[other] = replace(against[other], verdict=depends_on([counting.UNDECIDED]))
     tokens = {size: _group_cost(samples, counts, size) for size in sizes}

@@ -37,16 +37,16 @@ class RuleChoice:
     task_rules: dict[str, str]
     """The rule for each built-in task: the name of a metric, or `JUDGE`.
 
-    It is `JUDGE` only if a gate was calibrated with the judge. `--grading judge` is kept in `asked`
-    instead. A task is absent if its runs and logs have no rule in common.
+    With `--grading judge`, a metric that is named here grades first, and the judge regrades. A task
+    is absent if its runs and logs have no rule in common.
     """
 
     def grader(self, parts: Sequence[Cell]) -> Grader:
         """Return the grader for one cell. It has several `parts` if it spans several folders."""
         if parts[0].items.is_builtin:
-            # Unless `asked` names a rule, a `Grader` uses the cell's `grading` field. So put the
-            # task's rule in that field. If the task has none, the cell keeps its recorded rule.
-            rule = self.task_rules.get(parts[0].task, parts[0].grading)
+            # A `Grader` takes its default rule from the cell's `grading` field.
+            recorded_rule = parts[0].grading
+            rule = self.task_rules.get(parts[0].task, recorded_rule)
             parts_with_rule = [replace(part, grading=rule) for part in parts]
             return Grader(parts_with_rule, self.store, self.asked)
         # Act as if `--grading` had named `our_rule`, and keep the user's choice about labels.
@@ -97,7 +97,7 @@ def choose_rules(
         why = "since the runs recorded different rules; --grading chooses"
     explanation = f"the {our_rule} rule, {why}" if recorded_rules else ""
 
-    # `usable[task]` has a list of binary metrics for each cell or log of a built-in task.
+    # `usable[task]` holds one list of binary metrics for each cell or log of a built-in task.
     # `preferred[task]` collects the rule that each cell or log would get if it were read alone.
     usable: dict[str, list[list[str]]] = defaultdict(list)
     preferred: dict[str, set[str]] = defaultdict(set)
@@ -123,14 +123,13 @@ def choose_rules(
         if requested_metrics:
             task_rules[task] = str(requested_metrics[0])
         elif JUDGE in gate_rules:
-            # This fixes no metric for the task. Each cell or log uses the one that `--grading`
-            # names if it can, or else its own first binary metric. The judge then regrades cells.
+            # A metric still grades first, but each cell or log then chooses its own.
             task_rules[task] = JUDGE
         elif len(preferred[task]) == 1:  # All cells and logs prefer the same rule.
             task_rules[task] = next(iter(preferred[task]))
         elif shared:
             task_rules[task] = shared[0]
-            # With `--grading judge`, the note would be false, since the judge has the last word.
+            # With `--grading judge`, the note would be false, since the judge regrades answers.
             if notes is not None and named != JUDGE:
                 notes.append(
                     f"The runs of {task} recorded different metrics. To be comparable, all are "

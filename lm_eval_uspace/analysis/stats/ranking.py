@@ -77,8 +77,9 @@ def metrics_from_sums(sums: Floats, *, n_answers: Ints, n_wrong: Ints) -> dict[s
     # This is the Mann-Whitney formula. `auroc_sums` compares each wrong answer with every answer,
     # and gives it 2 points for a higher score and 1 for a tie. AUROC needs only the comparisons
     # with right answers. Any two wrong answers win 2 points between them, and each wins 1 against
-    # itself. That makes n_wrong**2 points to subtract.
-    auroc = ratio(auroc_sums - n_wrong**2, 2 * n_wrong * n_right)
+    # itself, which adds up to:
+    points_among_wrong = n_wrong**2
+    auroc = ratio(auroc_sums - points_among_wrong, 2 * n_wrong * n_right)
 
     auprc = ratio(precision_sums, n_wrong)
 
@@ -229,7 +230,8 @@ class _SortedItems:
         if "auprc" in metrics:
             wrong_prefix_sums = _PrefixSums(counts, wrong_items)
             n_wrong_lower = wrong_prefix_sums.before(self.wrong_before_group[score_rows])
-            # The casts from int64 keep the large [k, w, R] results in int16 or int32.
+            # `n_wrong` and `n_answers` are int64. Without the casts, the large [k, w, R]
+            # differences would be int64 too, which is slower.
             n_wrong_higher_or_tied = n_wrong.astype(counts.dtype) - n_wrong_lower
             n_higher_or_tied = n_answers.astype(counts.dtype) - n_lower
             precision = n_wrong_higher_or_tied.astype(np.float64)

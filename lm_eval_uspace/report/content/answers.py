@@ -47,12 +47,9 @@ class _Question(NamedTuple):
 
     text: str
     golds: tuple[str, ...]
-    """Every answer that counts as right."""
+    """Every answer that counts as right. The main gold comes first, if there is one."""
     has_main_gold: bool
-    """Whether the first of `golds` is the main gold.
-
-    Some data sets list several accepted answers, and mark none of them as the main one.
-    """
+    """False if the item has no golds, or if its data set ranks all accepted answers equally."""
 
 
 def answer_table(layout: ScopeLayout) -> Json:
@@ -74,8 +71,8 @@ def answer_table(layout: ScopeLayout) -> Json:
         is_sample: Whether some answers were left out.
     """
     cells = layout.cells
-    # `picks` maps a heading to its example answers. `traces` has the token data of those examples,
-    # and possibly of other answers. An answer's key is (cell, row), where `row` is its index there.
+    # An answer's key is (cell, row index). `picks` maps a heading to the keys of its examples.
+    # `traces` maps keys to token data, for all those examples and possibly for other answers.
     picks, traces = shown_traces(layout.tasks)
     total = sum(len(cell.ids) for cell in cells)
     names = score_names(cells)
@@ -195,7 +192,7 @@ def _question(item: Item) -> _Question:
         # because it removes control characters, and keeps only the end of a huge text.
         text=fit_spreadsheet_cell(item.question_with_background),
         golds=item.readable_golds,
-        has_main_gold=bool(item.gold),
+        has_main_gold=bool(item.gold),  # `item.gold` holds only the main gold, or "".
     )
 
 

@@ -44,6 +44,8 @@ _INTRODUCTION = (
     "which words the hidden state leans towards, which need not be why an answer is wrong. The "
     "read-out is the token whose hidden state gives A-cone, at the end of the thinking or answer."
 )
+# The distance between two y ticks is one of these numbers times a power of ten.
+_TICK_SPACINGS = [1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10]
 
 
 def _kind_title(kind: str) -> str:
@@ -110,9 +112,8 @@ def _plots(_scope: Scope, shares: DoubtShares) -> Iterator[Plot]:
             legend_lines[verdict] = draw_intervals(axes, tenths, intervals, style)
         axes.set_title(_kind_title(kind), fontsize=8)
         axes.set_xticks([1, 5, 10])
-        # Use few y ticks, at whole numbers. By default, Matplotlib allows only spacings such as 1,
-        # 2, 5 or 10. Passing `steps=None` overrides that default, and also allows 3 or 4.
-        axes.locator_params("y", nbins=3, integer=True, steps=None)
+        # Use few y ticks, at whole numbers.
+        axes.locator_params("y", nbins=3, integer=True, steps=_TICK_SPACINGS)
     figure.supxlabel("Tenth of the thinking", fontsize=8.5)
     figure.supylabel("Share (%)", fontsize=8.5)
     figure.legend(list(legend_lines.values()), list(legend_lines), loc="upper center", ncols=2)
