@@ -102,7 +102,8 @@ class LocalSource(WeightsSource):
         If the copy differs from `stored`, the loaded model is not the one that made the run.
         """
         prompt_encoder = self.recorder.prompt_encoder(setup)
-        engine = self.engine  # It includes any steering, which must be the same as in the run.
+        # `engine` includes any steering, which must be the same as in the run.
+        engine: BackendInfo | None = self.engine
         is_from_other_source = stored.source != self.engine.name
         if is_from_other_source and not self.recorder.steer:
             # Reopening another source's run, such as a server's, must not count as a difference.

@@ -179,8 +179,8 @@ def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell
     other_rows = [other_row_of[item] for item in compress(cell.matched_ids, is_shared)]
     rows = cell.rows[is_shared]
     only_scored_here = cell.scored[is_shared] & ~other.scored[other_rows]
-    # These answers did not fail, but need a class that is counted without being scored. The two
-    # added columns record which items really have a failed or an undecided answer.
+    # An answer that is scored only here borrows the class "failed", so that it is counted but not
+    # scored. The two added columns record which items really have a failed or an undecided answer.
     classes = rows[columns.COUNTS_AS].mask(only_scored_here, counting.FAILED)
     changes = {
         columns.COUNTS_AS: classes,
