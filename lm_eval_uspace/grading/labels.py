@@ -160,10 +160,12 @@ def _store_row(
     if is_repeat and is_contradicted_by_label:
         counts.outdated += 1
         return
-    is_stored_already = is_repeat and _were_all_labelled_directly(answers, history)
+    # A repeated row is stored again if it now covers a further copy of the answer, as in a new run.
+    # Otherwise the report would count that copy's label as inherited, which is a sign of bias.
+    is_stored_already = is_repeat and not _has_new_copy(answers, history)
 
-    # An *unsettled* label comes from an older release, which stored too little to identify its
-    # answer. It is not used and is not in `history`, but the user can still withdraw it.
+    # An older release stored labels without the conversation that they belong to. Such an
+    # *unsettled* label is not used and is not in `history`, but the user can still withdraw it.
     has_label = earlier_value is not None or bool(labels.unsettled(cell, trace))
     withdraws_nothing = row.correct is None and not has_label
     if is_stored_already or withdraws_nothing:
@@ -185,14 +187,10 @@ def _store_row(
         counts.contradicting += 1
 
 
-def _were_all_labelled_directly(answers: list[tuple[Cell, Trace]], history: list[Label]) -> bool:
-    """Return whether each copy of an answer was named by a label, and does not just share one.
-
-    If not, the row must be stored again. The report takes labels that are only shared from another
-    run as a sign of a biased sample, since right answers recur across runs more than wrong ones.
-    """
+def _has_new_copy(answers: list[tuple[Cell, Trace]], history: list[Label]) -> bool:
+    """Return whether `answers` has a copy for which none of the labels in `history` was given."""
     labelled_places = {place for label in history for place in label.given_for}
-    return all(Place.from_trace(cell, trace) in labelled_places for cell, trace in answers)
+    return any(Place.from_trace(cell, trace) not in labelled_places for cell, trace in answers)
 
 
 class _ReportVerdicts:
@@ -226,9 +224,9 @@ class _ReportVerdicts:
         possible_rules = list(grader.rules)  # All rules for this task, except the judge.
         if JUDGE in grader.store.rules:  # The judge has stored some verdicts.
             possible_rules.append(JUDGE)
+        assumed_fits = assumed_correct == correct_in_file
         for rule in possible_rules:
             rule_fits = grader.verdict_by_rule(rule, cell, answer.trace).correct == correct_in_file
-            assumed_fits = assumed_correct == correct_in_file
             self._lead_by_rule[rule] += int(rule_fits) - int(assumed_fits)
         return assumed_correct
 

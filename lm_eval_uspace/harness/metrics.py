@@ -86,9 +86,7 @@ class ScoreFilter(Filter):
             return []
         (cell,) = answer_table_of(answers).cells
         values = cell.column(self.score).tolist()
-        # A mask of the scored answers. It is all False if they are a biased sample and many labels
-        # are lacking.
-        is_measured = cell.measured_rows
+        is_measured = cell.measured_rows  # A mask of the answers on which metrics are computed.
         points: dict[str, ScorePoint] = {}
         for row, question in enumerate(cell.rows[columns.QUESTION]):
             wrong = bool(cell.wrong[row]) if is_measured[row] else None
@@ -124,8 +122,7 @@ class AnswerFilter(Filter):
         statuses = table.rows[columns.STATUS].tolist()
         question_keys = table.rows[columns.QUESTION].tolist()
         forced = table.rows[columns.FORCED].tolist()
-        # With many lacking answers, any accuracy would be biased, so all its values are None. This
-        # includes every cell that `ScoreFilter` leaves out for being a biased sample.
+        # With many lacking answers, any accuracy would be biased, so all its values are None.
         reports_accuracy = not cell.lacks_many_answers
         # `acc_all` also requires that at most 1% of the answers are undecided, and that none awaits
         # a judge or a label.
@@ -164,9 +161,8 @@ def filter_list(*, is_benchmark: bool) -> list[Json]:
     answer_filter = {"function": AnswerFilter, "is_benchmark": is_benchmark}
     filters = [{"name": ANSWERS_FILTER, "filter": [answer_filter]}]
     for name, score in all_scores().items():
-        # `in_table` says that lm-eval's table shows the score. Testing `formula` skips the
-        # multiple-choice scores, which have none: they need the likelihoods of a question's
-        # options, and our tasks only generate text.
+        # `in_table` says that lm-eval's table shows the score. The multiple-choice scores have no
+        # `formula`. They are skipped because our tasks generate text and do not rank options.
         if score.formula and score.in_table:
             filters.append({"name": name, "filter": [{"function": ScoreFilter, "score": name}]})
     return filters

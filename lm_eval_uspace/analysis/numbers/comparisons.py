@@ -74,8 +74,8 @@ def compare_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreC
     """
     if not (family.pairs and scopes):
         return []
-    # If the pairs were picked from a larger set, the correction must cover that whole set, whose
-    # size is `n_corrected_for`. Otherwise `n_corrected_for` is 0.
+    # If the pairs were picked from a larger set, the correction must cover that whole set.
+    # `n_corrected_for` is the size of that set, or 0 if there is none.
     n_comparisons = family.n_corrected_for or len(family.pairs)
     level = bonferroni_level(n_comparisons)
     # A corrected interval ends further out in the tails, which takes more resamples. We use at
@@ -161,7 +161,7 @@ def _result_on_scored(
     n_left_out = scope.n_scored - result.n
     result = replace(result, missing=n_left_out)
 
-    reason = _why_no_difference(scope, pair, series, result.difference)
+    reason = _why_no_difference(scope, pair, series)
     if reason is not None:
         return replace(
             result, difference=np.nan, low=np.nan, high=np.nan, verdict="undefined", reason=reason
@@ -175,31 +175,36 @@ def _result_on_scored(
 
 
 def _why_no_difference(
-    scope: Scope, pair: ScorePair, series: dict[ScoredCell, BootstrapSeries], difference: float
+    scope: Scope, pair: ScorePair, series: dict[ScoredCell, BootstrapSeries]
 ) -> str | None:
-    """Return why not even the difference can be reported, or None if it can."""
+    """Return why not even the difference can be reported, or None if it can.
+
+    `series` has the difference in each cell in which some scored answer has both scores.
+    """
     if scope.lacks_many_answers:
         return describe_lacking_answers(scope.cells)
+    if not series:
+        return _why_constant(scope, pair) or "no scored item has both scores"
 
-    # `series` has an entry for each cell that has both scores. Their mean must not stand for the
-    # whole scope if a model or task is missing from it.
-    if series:
-        scores_of_every_model_and_task = scope.scores
-        for name in pair.names:
-            if name not in scores_of_every_model_and_task:
-                return f"not every model and task has {name}"
+    # A mean over only some of the models or tasks must not stand for the whole scope.
+    for name in pair.names:
+        if name not in scope.scores:
+            return f"not every model and task has {name}"
+    if why_constant := _why_constant(scope, pair):
+        return why_constant
+    for cell, cell_series in series.items():
+        cell_difference = cell_series.values[0]
+        if np.isnan(cell_difference):  # One NaN makes the mean over the cells NaN.
+            return why_undefined(cell.wrong[cell.scored_rows_with(*pair.names)], pair.metric)
+    return None
 
+
+def _why_constant(scope: Scope, pair: ScorePair) -> str | None:
+    """Return a reason such as "ulens is constant", or None if neither score is constant."""
     for name in pair.names:
         if name in scope.constant_scores:
             return f"{name} is constant"
-
-    if not np.isnan(difference):
-        return None
-    for cell, cell_series in series.items():
-        cell_difference = cell_series.values[0]
-        if np.isnan(cell_difference):
-            return why_undefined(cell.wrong[cell.scored_rows_with(*pair.names)], pair.metric)
-    return "no scored item has both scores"
+    return None
 
 
 def _check_other_ways(
@@ -304,14 +309,14 @@ def _worst_case_values(cell: ScoredCell, newly_scored: np.ndarray, recheck: _Rec
 
 
 def _values_to_measure(cell: ScoredCell, score: str, metric: str) -> Floats:
-    """Return the values of a score from which a metric is computed.
+    """Return a score's *aligned* values if it has any for this metric, and else its own values.
 
-    These are normally the score's own values. A fitted score, however, comes from a separate fit
-    for each cross-validation fold, so one fold's values can be higher overall than another's. Such
-    offsets are negligible for a good score, but distort the metric of a score near chance. Only for
-    the latter does the cell also hold values without the offsets, and these are returned instead.
+    Only a fitted score that is not clearly better than chance has aligned values. They are free of
+    the offsets between its cross-validation folds, which can push such a score's AUROC below 0.5.
 
     `Resampler.score_series` makes the same choice, and the two must agree.
     """
-    without_fold_offsets = cell.aligned_column(score, controlled=is_controlled(metric))
-    return cell.scores[score] if without_fold_offsets is None else without_fold_offsets
+    # A controlled metric compares answers of similar length, so it needs the offsets removed at
+    # every length, and not just on average.
+    aligned = cell.aligned_column(score, controlled=is_controlled(metric))
+    return cell.scores[score] if aligned is None else aligned

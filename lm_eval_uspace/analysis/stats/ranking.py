@@ -242,7 +242,7 @@ class _SortedItems:
         if "aurc" in metrics or "prr" in metrics:
             # A tie group has the ranks n_lower + 1, ..., n_lower_or_tied. `cumulative[t]` is
             # H[0] + ... + H[t - 1], so the difference below sums H[rank - 1] over those ranks.
-            # All indices are in range. `mode="clip"` is there to skip NumPy's bounds check.
+            # All indices are in range, so `mode="clip"` changes no value. It is only for speed.
             cumulative = _harmonic_tables_up_to(int(n_answers.max())).cumulative
             harmonic_terms = cumulative.take(n_lower_or_tied.astype(np.intp), mode="clip")
             harmonic_terms -= cumulative.take(n_lower.astype(np.intp), mode="clip")

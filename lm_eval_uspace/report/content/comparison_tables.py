@@ -154,12 +154,13 @@ def _section_by_scope(
     if not_compared and parts:
         left_out = count_out_of(not_compared, counted_scopes)
         text = [*text, f"Left out, since they lack these scores: {left_out}."]
-    summary = None  # A single subsection needs no summary.
-    if len(parts) > 1:
+
+    summary = None
+    if len(parts) > 1:  # With a single subsection, its conclusion serves as the summary.
         to_summarise = [each for each in with_both_scores if each.scope in counted_scopes]
         summary = list(_summary(to_summarise))
-    # Without a summary, the subsection's conclusion opens the section. `named` puts the scope's
-    # name before that conclusion, so that it is not taken to hold for the report's other scopes.
+    # A single subsection may cover just one of the report's scopes, if the others lack the scores.
+    # Its conclusion must then name its scope.
     report_has_several_scopes = len(analysis.layout.main) > 1
     return section_from_parts(title, text, parts, summary, named=report_has_several_scopes)
 

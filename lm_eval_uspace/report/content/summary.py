@@ -83,10 +83,9 @@ def _title(scope: Scope) -> str:
     is_sharded = any(cell.info.n_in_other_shards for cell in scope.cells)
     if is_sharded:  # This process has answered only its own share of the items.
         task += ", one shard"
-    total = sum(cell.n_asked for cell in scope.cells)
-    title = f"{task}: {scope.n_scored:,} of {total:,} answers scored"
-    # The accuracy of the remaining answers would mislead. This case includes `has_biased_labels`.
-    if scope.lacks_many_answers:
+    n_asked = sum(cell.n_asked for cell in scope.cells)
+    title = f"{task}: {scope.n_scored:,} of {n_asked:,} answers scored"
+    if scope.lacks_many_answers:  # An accuracy on the scored answers alone would mislead.
         return title
     accuracy_by_cell = {}
     for cell in scope.cells:
@@ -94,5 +93,5 @@ def _title(scope: Scope) -> str:
         accuracy_by_cell[cell] = np.array([1 - error_rate])  # `average` takes and returns arrays.
     accuracy = percent(average(accuracy_by_cell)[0])
     if len(scope.cells) > 1:
-        return f"{title}, {accuracy}% right on average over the tasks"
+        return f"{title}, {accuracy}% right on average over tasks and seeds"
     return f"{title}, {accuracy}% of those right"

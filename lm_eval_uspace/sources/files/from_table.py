@@ -144,14 +144,15 @@ def _with_table_reasons(completion: Completion) -> Completion:
     """
     lacks = dict(completion.lacks)
     lacks["top_logprob"] = f"a table does not hold the {TOP} most likely tokens at each step"
-    if completion.logprob is None:
-        # `read_choices` discarded the log-probabilities, for example because all of them are 0. Do
-        # not reword its reason: `Completion.has_bare_zeros` checks for that exact text.
-        return replace(completion, lacks=lacks)
-    for signal in completion.lacks:
-        if signal != "top_logprob":
-            # Servers write -9999 for an unknown value.
-            lacks[signal] = "the answer's `logprobs` have a blank or -9999 among them"
+    # If `read_choices` has discarded all the log-probabilities, its reason must stay as it is,
+    # because `Completion.has_bare_zeros` compares that reason with a fixed text.
+    are_logprobs_kept = completion.logprob is not None
+    if are_logprobs_kept:
+        why_incomplete = "the answer's `logprobs` have a blank or -9999 among them"
+        if "logprob" in lacks:  # Some token's value is unknown.
+            lacks["logprob"] = why_incomplete
+        if "first_logprob" in lacks:  # The first token's value is unknown.
+            lacks["first_logprob"] = why_incomplete
     return replace(completion, lacks=lacks)
 
 
