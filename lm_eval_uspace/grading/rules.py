@@ -49,13 +49,13 @@ RULES = {
     ),
     "careful": GradingRule(
         careful,
-        version=7,
+        version=8,
         meaning="Our default. It matches whole words and other spellings, rejects an answer that "
         "only echoes the question, and leaves undecided what the text does not settle.",
     ),
     JUDGE: GradingRule(
         judge_one,
-        version=5,
+        version=6,
         meaning="The careful rule, after which a model reads the short answers that are in doubt.",
     ),
 }
