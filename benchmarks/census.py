@@ -298,11 +298,11 @@ def print_choice(group: str, models: dict[str, Results]) -> None:
 
 
 def draw(groups: dict[str, dict[str, Results]], path: Path) -> None:
-    """Plot each model's AUROC as a thin line across the controls, and each group's median."""
+    """Plot each confidence's AUROC across the controls, for each model and each group's median."""
     colours = {DIRECT: "#0072b2", THINKING: "#d55e00"}
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
-    panels = figure.subplots(1, 3, sharey=True)
-    for axes, score in zip(panels, (PROBABILITY, STATED, RANK_SUM), strict=True):
+    figure = Figure(figsize=(8, 3.8), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, score in zip(panels, (PROBABILITY, STATED), strict=True):
         for group, colour in colours.items():
             models = groups[group].values()
             values = np.array([[each[score, metric][0] for metric in METRICS] for each in models])
