@@ -114,10 +114,10 @@ class Gate:
     @property
     def grading_rules(self) -> list[str]:
         """The rules and task metrics that graded the answers which the gate was made from."""
-        # `conditions.labels` is a phrase. For example, "careful and paper" gives both rules, and
-        # "labels, and else careful" gives only "careful".
-        text = self.conditions.labels.replace(f"{LABELS}, and else ", "")
-        return re.split(", | and ", text)
+        phrase = self.conditions.labels  # The rules in words, such as "careful and paper".
+        # A rule's name has this prefix if people's labels took precedence over the rule.
+        labels_prefix = f"{LABELS}, and else "
+        return re.split(", | and ", phrase.replace(labels_prefix, ""))
 
     def probability(self, scores: Any, *, request: Json | None = None) -> Any:
         """Return the chance that the answer is wrong.
@@ -181,10 +181,12 @@ class Gate:
             question: The user's text, or chat messages that end with the user's.
             options: The options of a multiple-choice question.
             subject: The subject that a multiple-choice prompt names.
-            kind: `short` or `math`. It is needed if the gate has a wording for each. A gate may
-                also have a separate wording for short questions that ask for yes or no, and it
-                guesses from the text when to use it. In place of `short`, pass `yes_no` to use
-                that wording, or `sentence` to avoid it.
+            kind: Selects the wording, if the gate has several for questions without options:
+
+                - `math`: a maths problem;
+                - `yes_no`: a short question that asks for yes or no;
+                - `sentence`: any other short question;
+                - `short`: a short question. The gate guesses whether it asks for yes or no.
             context: The passage, or a list of passages, if the labelled questions had one.
             **columns: A value for each other field of the wording, such as `title="Dune"` for
                 `{title}`.

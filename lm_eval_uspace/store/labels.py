@@ -7,8 +7,9 @@ a lock, and merging two folders merges their histories.
 A label is matched to an answer by any of three keys, which `label.py` defines:
 
 - `label_key` is a hash of the question, the system instruction, the wording and the answer's text.
-- `gold_key` hashes the golds in place of the wording, and so lets a label apply under another
-  wording. It is "" where that is unsafe, as when there is no gold.
+  In a built-in task, it also covers the task's prompt.
+- `gold_key` hashes the golds in place of the wording and the prompt, and so lets a label apply
+  under another wording. It is "" where that is unsafe, as when there is no gold.
 - A `Place` identifies one stored trace by its run, task, seed, item and answer.
 
 `legacy_labels.py` reads the labels that older releases stored. Such a label is *unsettled* if it
@@ -117,7 +118,10 @@ class LabelStore:
         ids = set()
         for label_id in self._ids_by_gold_key.get(gold_key(cell, trace), ()):
             label = self._labels[label_id]
-            if _needs_equal_prompt(label, cell):
+            # If a built-in task's prompt is edited, the labels that were given in that task must
+            # stop applying. `gold_key` ignores the prompt, so they may match only by `label_key`.
+            is_from_same_task = any(place.task == cell.task for place in label.given_for)
+            if cell.items.is_builtin and is_from_same_task:
                 continue
             # Add the label with its corrections and withdrawals. They share its `key`, but have
             # another `gold_key` if the item's gold was edited in between.
@@ -278,17 +282,6 @@ class LabelStore:
     def _folder_of(self, cell: Cell) -> Path:
         """Return the resolved path of the cell's run, which must be one that the caller opened."""
         return self._resolved_by_opened_path[cell.run.path]
-
-
-def _needs_equal_prompt(label: Label, cell: Cell) -> bool:
-    """Return whether a label may match the cell's answers by `label_key`, but not by `gold_key`.
-
-    This holds if the cell's task is built-in, and the label was given in that same task. Such a
-    task has one wording, so two different prompts for a question mean different instructions. Only
-    `label_key` can tell those apart, since `gold_key` does not hash the prompt.
-    """
-    is_same_task = any(place.task == cell.task for place in label.given_for)
-    return cell.items.is_builtin and is_same_task
 
 
 def _date_after(labels: Sequence[Label]) -> str:

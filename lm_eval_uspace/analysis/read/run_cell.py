@@ -142,7 +142,7 @@ def read_cell(
         problems=Counter(
             why for item_id, why in stored.problems.items() if item_id in failed_requests
         ),
-        absent=_absent_scores(records, added, formulas),
+        absent=_absent_scores(records, added, formulas_with_values=formulas),
         label_origins=_label_origins(answers, grader, missing_ids) if is_partly_labelled else None,
     )
 
@@ -240,8 +240,9 @@ def _judge_has_read_any(records: list[Record]) -> bool:
 def _drop_unused_judge_verdicts(records: list[Record], rule: str) -> None:
     """Remove the verdicts under `JUDGE`, unless the judge is the rule or has read some answer.
 
-    Once the judge has been run on one cell, the records of the other cells get an entry under
-    `JUDGE` too. The report would then list the judge as a rule of cells that it never read.
+    `trace_record` adds a `JUDGE` verdict to every answer if the store holds any verdict of the
+    judge, even for another cell. That verdict may be just "ungraded". Without this removal, the
+    report would list the judge as a rule of cells that it never read.
     """
     if rule == JUDGE or _judge_has_read_any(records):
         return
@@ -286,7 +287,7 @@ def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
 
 
 def _absent_scores(
-    records: list[Record], added: Sequence[AddedMethod], user_formula_names: Collection[str]
+    records: list[Record], added: Sequence[AddedMethod], formulas_with_values: Collection[str]
 ) -> dict[str, str]:
     """Return the scores that some or all finished answers lack, each with a reason.
 
@@ -302,8 +303,8 @@ def _absent_scores(
     for method in added:
         for name in method.scores:
             absent.pop(name, None)
-    # A user's formula may have failed on only a few answers.
-    for name in absent.keys() & user_formula_names:
+    # These formulas failed on some answers, but gave values for others.
+    for name in absent.keys() & formulas_with_values:
         absent[name] = f"for some of the answers, {absent[name]}"
     return absent
 

@@ -117,7 +117,7 @@ def _section(analysis: Analysis) -> Section:
 
 def _has_column(control: Control, scope: Scope) -> bool:
     """Return whether every cell of the scope has the control's column."""
-    return bool(control.scores(scope))  # No score is measured otherwise.
+    return all(cell.info.key in control.values for cell in scope.cells)
 
 
 def _measured_scores(control: Control, scope: Scope) -> list[str]:
@@ -158,8 +158,8 @@ def _summary_sentence(control: Control, scopes: Sequence[Scope]) -> str:
         estimates = [control.estimate(scope, name, metric) for scope in scopes_by_score[name]]
         return median(estimate.value for estimate in estimates)
 
-    # The sentence counts the scopes behind each median. With one task, each scope is a model, as in
-    # "6 models". Otherwise it counts the report's tables, one for each scope, as in "12 tables".
+    # Each median is followed by its number of scopes: "6 models" if there is only one task, and
+    # otherwise "12 tables", since the report shows each scope as a table.
     has_one_task = len({scope.task for scope in scopes}) == 1
     scope_noun = "model" if has_one_task else "table"
     clauses = []
@@ -202,12 +202,14 @@ def _entries(control: Control, scope: Scope, score: str) -> list[TableEntry]:
     # Under a control, `auroc_lc` is the AUROC within bins of that control, and not of length.
     binned = control.estimate(scope, score, "auroc_lc")
     balanced = control.estimate(scope, score, BALANCED_AUROC)
-    # The interval of the control's own binned AUROC is not shown, because it can be far too narrow.
-    # The balanced AUROC does not have this problem. See "Limits" in docs/reference/controls.md.
-    is_control = score == control.name
+    binned_entry = interval_entry(binned)
+    if score == control.name:
+        # Omit the interval, which can be far too narrow if the score is the control itself. The
+        # balanced AUROC does not have this problem. See "Limits" in docs/reference/controls.md.
+        binned_entry = TableEntry(percent(binned.value))
     return [
         TableEntry(percent(raw.value)),
-        TableEntry(percent(binned.value)) if is_control else interval_entry(binned),
+        binned_entry,
         interval_entry(balanced),
         TableEntry(part_of_total(raw.n, scope.n_scored)),  # "480 of 500", or "500" if all count.
     ]

@@ -88,10 +88,9 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
         has_room_for_both = len(listed_text) >= len(thinking) + len(answer)
         omits_thinking = thinking not in listed_text or not has_room_for_both
     elif raw.usage_thinking_tokens:  # The server counts tokens of thinking, but hides their text.
-        seems_to_list_only_answer = listed_text == answer
-        # A complete list also seems so if the thinking is in Chinese, since `listed_text` keeps
-        # only ASCII characters. So the count must confirm that tokens are missing.
-        omits_thinking = seems_to_list_only_answer and has_unlisted_tokens
+        # Equal texts are not enough, since `_normalise` erases thinking that is all in Chinese,
+        # for example. So the count must confirm that tokens are missing.
+        omits_thinking = listed_text == answer and has_unlisted_tokens
     else:
         omits_thinking = False
     if omits_thinking:
@@ -162,11 +161,10 @@ def _max_unlisted_tokens(raw: RawCompletion, pieces: list[str]) -> int:
     # A character of n bytes can have up to n - 1 unlisted tokens. Over the whole text, that is the
     # number of bytes minus the number of characters.
     unlisted_in_characters = len(listed_text.encode(errors="replace")) - len(listed_text)
-    # A reasoning model can answer without thinking. If `usage` says that it did, the unlisted
-    # tokens cannot be hidden thinking, so we assume that they open and close the message.
-    # `FRAMING_TOKENS` already includes the stop token.
+    # If `usage` reports 0 tokens of thinking, the unlisted tokens cannot be hidden thinking. We
+    # then assume that they open and close the message, as with OpenAI's reasoning models.
     if raw.reports_no_thinking and not raw.reasoning:
-        return FRAMING_TOKENS + unlisted_in_characters
+        return FRAMING_TOKENS + unlisted_in_characters  # `FRAMING_TOKENS` includes the stop token.
     return unlisted_at_end + unlisted_delimiters + unlisted_in_characters
 
 

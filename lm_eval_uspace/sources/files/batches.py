@@ -60,7 +60,7 @@ def split_by_request(
     Each part has those settings as its `request`, or None if its requests were not saved.
 
     Args:
-        groups: The answers of all files, each group from one file.
+        groups: The answers that were read from the files.
         stored_systems: The `system` setting of each imported run that exists already. It is the
             run's instruction, or the name of its frame if its system messages held passages.
     """
@@ -93,7 +93,7 @@ class _Request(NamedTuple):
     """A saved request's settings, with its item and the file that has its answer."""
 
     file: Path | None
-    """Never None in practice, since only groups that were read from one file have requests here."""
+    """The group's `file`. Every group that has requests has a file, so this is never None."""
     item_id: str
     settings: RequestSettings
     instruction: str | None
@@ -282,7 +282,7 @@ class _RequestSorter:
         # Passages may all begin alike by chance, so "Passage: The" is cut to "Passage: ".
         for file in files_with_varying_text:
             self._frames[file] = shared_text[file].in_whole_sentences()
-        # `run_settings` needs a fallback for the other files, even if no text varies at all.
+        # A file without a frame of its own uses this one, which is set even if no text varies.
         if _ALL_FILES in shared_text:
             self._frames[_ALL_FILES] = shared_text[_ALL_FILES].in_whole_sentences()
 
