@@ -128,8 +128,8 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
     answer keeps its features, and counts as wrong if it has no prediction or is undecided.
     """
     features, wrong = [], []
-    answer_questions: list[tuple[str, str]] = []
-    answer_keys = []
+    items: list[tuple[str, str]] = []  # The (task, matched id) of each answer's question.
+    seeds = []
     # A mask of each cell's rows to use, subsampled so that no task is overrepresented. If 50% of
     # one task is labelled and 10% of another, only a fifth of the first task's rows remain.
     counted_rows = counted_in_proportion(cells)
@@ -139,19 +139,17 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
         features.append(cell_features[counted_rows[cell]])
         wrong.append(cell.wrong[counted_rows[cell]])
         for row in np.flatnonzero(counted_rows[cell]):
-            answer_questions.append(questions[row])
-            answer_keys.append(_answer_key(questions[row], cell.matched_ids[row], cell.seed))
-    return CalibrationData(
-        np.concatenate(features), np.concatenate(wrong), items=answer_questions, seeds=answer_keys
-    )
+            items.append(questions[row])
+            seeds.append(_distinct_seed(questions[row], cell.matched_ids[row], cell.seed))
+    return CalibrationData(np.concatenate(features), np.concatenate(wrong), items, seeds)
 
 
-def _answer_key(question: QuestionName, matched_id: str, seed: str) -> str:
-    """Return a text that tells an answer apart from the other answers to its question.
+def _distinct_seed(question: QuestionName, matched_id: str, seed: str) -> str:
+    """Return an answer's seed, with its matched id appended if its item repeats a question.
 
-    `calibrate` hashes these keys to pick one random answer to each question. The seed is usually
-    enough. But if the items q1 and q7 ask the same question, that question is named q1 and has two
-    answers under seed 0. Their keys are "0" and "0 q7".
+    `calibrate` picks one random answer to each question by hashing the seeds, so they must differ
+    within a question. If the items q1 and q7 ask the same question, that question is named q1 and
+    has two answers under seed 0. These get "0" and "0 q7".
     """
     return seed if matched_id == question.matched_id else f"{seed} {matched_id}"
 
@@ -252,26 +250,27 @@ def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:
 
     The list is empty if the wording is not known, as for a built-in task.
     """
-    cell = answer.cell
+    run = answer.cell.run
+    item_set = answer.cell.items
     kind = answer.item.kind
-    is_built_in_task = not cell.task.startswith("uspace_")
+    is_built_in_task = not answer.cell.task.startswith("uspace_")
     if is_built_in_task:
         return []
-    was_imported_with_requests = "requests" in cell.run.manifest
+    was_imported_with_requests = "requests" in run.manifest
     if was_imported_with_requests:
-        # The distinct (kind, wording) pairs of the requests. `origin` omits them if there are more
-        # than `MAX_REQUEST_VALUES`, since the requests then have no fixed wording.
-        sent_pairs = cell.run.origin.requests.get("wording", ())
+        # The requests' distinct (kind, wording) pairs. Unlike the manifest, `origin` has no entry
+        # "wording" if there are so many pairs that the requests have no fixed wording.
+        sent_pairs = run.origin.requests.get("wording", ())
         templates = [wording for sent_kind, wording in sent_pairs if sent_kind == kind]
         # Each template was inferred by replacing the question in a prompt with "{question}". If the
         # prompt did not contain the question verbatim, the template lacks that field.
         return [(kind, wording) for wording in templates if "{question}" in wording]
     # Imported answers to a benchmark are taken to be in its standard wording. For a user's own
     # questions there is no such standard, so the wording is unknown unless the user gave it.
-    is_users_file = cell.items.source.startswith(OWN_FILE_PREFIX)
-    if is_users_file and cell.run.settings.imported_from and not cell.items.wording:
+    is_users_file = item_set.source.startswith(OWN_FILE_PREFIX)
+    if is_users_file and run.settings.imported_from and not item_set.wording:
         return []
-    return [(kind, wording_of(answer.item, cell.items.wording))]
+    return [(kind, wording_of(answer.item, item_set.wording))]
 
 
 def _budgets(cells: list[ScoredCell]) -> list[int]:
@@ -285,5 +284,6 @@ def _budgets(cells: list[ScoredCell]) -> list[int]:
         longest_truncated = int(np.nanmax(cell.length[cell.truncated], initial=0))
         budgets.add(longest_truncated)
         for answer in cell.answers:  # Empty unless the cell is from a run folder.
-            budgets.add(answer.cell.run.settings.budget(answer.item.kind))
+            run_settings = answer.cell.run.settings
+            budgets.add(run_settings.budget(answer.item.kind))
     return sorted(budgets - {0})  # A cell without truncated answers has added 0.

@@ -101,8 +101,7 @@ def grade(
         raise UspaceError(f"There is no benchmark {benchmark!r}. Choose from {list(GRADED_AS)}.")
     if isinstance(aliases, str):
         raise UspaceError(f"aliases must be a list of texts. Write aliases=[{aliases!r}].")
-    # To give only aliases, a caller can pass None or "" as `gold`. None is dropped before the type
-    # check. "" is dropped only after it, so that the check still refuses a gold such as 0.
+    # To give only aliases, a caller can pass None or "" as `gold`.
     golds = [value for value in (gold, *aliases) if value is not None]
     for value in (text, *golds, question or "", context or ""):
         if not isinstance(value, str):
@@ -111,7 +110,7 @@ def grade(
         raise UspaceError('judge= is for rule="judge". Drop it, or choose that rule.')
     expected = Gold(
         kind=GRADED_AS[benchmark],
-        answers=[value for value in golds if value],
+        answers=[value for value in golds if value != ""],
         n_options=n_options,
         question=question or "",
         context=context or "",  # The string rules read the passage from this field.

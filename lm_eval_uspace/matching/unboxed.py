@@ -63,36 +63,30 @@ _MODIFIER = re.compile(
 _PUNCTUATION = ".,;:!?"
 # Any character except white space, the CJK (Chinese, Japanese, Korean) scripts and wide forms.
 _WORD_CHARACTER = r"[^\s\u3000-\ud7af\uff00-\uffef]"
-# A token is a word without its final punctuation mark. That mark is matched next, as a word of one
-# character. So "is 3.5." has the tokens "is", "3.5" and ".".
-_TOKEN = re.compile(
-    rf"""
-    {_WORD_CHARACTER}+?         # As few characters as possible, such as "3.5",
-    (?=                         # that are followed by
-        [{_PUNCTUATION}]?       # an optional punctuation mark, and then by
-        (?: \Z                  # the end of the text,
-          | [\x00-\x20]         # an ASCII space or control character, such as a line break,
-          | [\u3000-\U0010ffff] # or any character from the start of the CJK scripts onwards.
-        )
-    )
-    """,
-    re.VERBOSE,
-)
+_ASCII_SPACE_OR_CONTROL = r"[\x00-\x20]"
+_CJK_OR_LATER = r"[\u3000-\U0010ffff]"  # This range also includes wide forms and most emoji.
+# What must follow a word. A non-ASCII space below U+3000, such as a no-break space, is neither a
+# word's end nor a word character, so the word before such a space gives no token.
+_WORD_END = rf"(?:\Z|{_ASCII_SPACE_OR_CONTROL}|{_CJK_OR_LATER})"
+# A token is a word without its final punctuation mark, which becomes a token of its own. So
+# "is 3.5." has the tokens "is", "3.5" and ".".
+_TOKEN = re.compile(rf"{_WORD_CHARACTER}+?(?=[{_PUNCTUATION}]?{_WORD_END})")
 # Letters that belong to maths: a LaTeX command such as \frac or \text{cm}, or a name such as sqrt.
 _MATH_NAME = re.compile(r"\\[A-Za-z]+(?:\{[a-z ]+\})?|sqrt|pi|sin|cos|tan|log|ln|exp")
-_PROSE_WORD = re.compile(
-    # Three letters in a row. A letter is any `\w` character except a digit, an underscore, a
-    # superscript, a subscript, a fraction or π.
-    r"[^\W\d_²³¹⁰-₉¼-¾⅐-⅞π]{3,}"
-    r"|^(?:a[mnst]|b[ey]|i[fnst]|o[fnr]|[dgnst]o|up|[hw]e)$"  # A two-letter word: as, by, in, so.
-)
+_SUPER_AND_SUBSCRIPTS = "²³¹⁰-₉"
+_FRACTIONS = "¼-¾⅐-⅞"
+# A letter of any script. `[^\W...]` matches what `\w` does, except for the characters after `\W`.
+_LETTER = rf"[^\W\d_{_SUPER_AND_SUBSCRIPTS}{_FRACTIONS}π]"
+_TWO_LETTER_WORDS = "am|an|as|at|be|by|do|go|he|if|in|is|it|no|of|on|or|so|to|up|we"
+# Prose has three letters in a row, or is a common two-letter word. Thus "xy" is not prose.
+_PROSE_WORD = re.compile(rf"{_LETTER}{{3,}}|^(?:{_TWO_LETTER_WORDS})$")
 # An operator or a relation, as a character or as a LaTeX command. U+2212 is the minus sign, and
 # U+00D7 is the multiplication sign.
 _OPERATOR = r"(?:[-+*/^=<>±\u2212\u00d7·÷≤≥≈]|\\(?:times|cdot|div|pm|[lg]eq?|approx))"
 # The rest of a number that has a space in it: "2 1/2" or "10 000".
 _REST_OF_NUMBER = re.compile(r" (?:\d+/\d+|\d{3})")
 # Plain text counts as maths only if it has a digit, a numeric symbol or a LaTeX command.
-_NUMERIC = re.compile(r"[\d¼-¾⅐-⅞π²³]|\\[a-z]")
+_NUMERIC = re.compile(rf"[\d{_FRACTIONS}π²³]|\\[a-z]")
 # What may surround plain maths: a list's bullet, an equals sign, a currency sign or quotes.
 _SURROUNDINGS = re.compile(r"^(?:[-*=] |[$€£\"])|\"$")
 

@@ -26,11 +26,6 @@ _YES_OR_NO = ("yes", "no", "true", "false")
 """Golds that say little about the question: two different questions often share them by chance."""
 _NO_TASK = "imported"
 """The task name of answers that were imported without a task."""
-_MIXABLE_WORDINGS = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
-"""The default wordings that `_matches_task_wording` accepts beside an item's own wording.
-
-A task can have yes-or-no questions among its short ones. Changing this list would change keys.
-"""
 
 
 class Place(NamedTuple):
@@ -124,17 +119,23 @@ def label_key(cell: Cell, trace: Trace) -> str:
     question = _without_system_message(item).identity
     parts: list[object] = [question, instructions, trace.answer.strip()]
     if cell.items.is_builtin:
-        # A built-in task writes its instructions into the prompt, so the key includes the prompt.
-        # A few-shot prompt changes with the seed, so it is replaced by a hash of the task's config
-        # and data. The config holds the instructions, and the hash is the same under every seed.
-        few_shot_task_hash = cell.items.unworded_sha256  # "" for a zero-shot task.
-        parts += [cell.task, few_shot_task_hash or item.prompt]
+        parts += [cell.task, _built_in_instructions(cell, item)]
     is_partly_unknown = not item.question or item.has_lost_messages or instructions.possibilities
     if is_partly_unknown:
         # An import did not keep all that was asked: the question, its earlier messages, or which
         # instructions it had. So the key is made unique to this one answer.
         parts += [cell.run.model, cell.task, cell.seed, item.id]
     return digest(parts)[:HASH_LENGTH]
+
+
+def _built_in_instructions(cell: Cell, item: Item) -> str:
+    """Return a text that changes with a built-in task's instructions, but not with the seed.
+
+    This is normally the prompt, which contains the instructions. But a few-shot prompt also has
+    examples that each seed draws anew, so a hash of the task's config and data is used instead.
+    """
+    hash_without_drawn_examples = cell.items.unworded_sha256  # Only a few-shot task has one.
+    return hash_without_drawn_examples or item.prompt
 
 
 def gold_key(cell: Cell, trace: Trace) -> str:
@@ -206,8 +207,7 @@ def _matches_task_wording(sent_wordings: list[str], item: Item, user_wording: st
     """Return whether saved requests were worded as their task would have worded them.
 
     One task can use several wordings, so the requests may have more than the item's own. Each
-    further wording must be `user_wording` or, if there is none, one of `_MIXABLE_WORDINGS`. It may
-    also have a passage in front.
+    further wording must be one that the task uses for other items, with or without a passage.
 
     Args:
         sent_wordings: The distinct wordings of the requests for items of this item's kind.
@@ -218,7 +218,11 @@ def _matches_task_wording(sent_wordings: list[str], item: Item, user_wording: st
     if wording_for_item not in sent_wordings:
         return False
 
-    accepted = [user_wording] if user_wording else _MIXABLE_WORDINGS
+    if user_wording:
+        accepted = [user_wording]
+    else:
+        # A task can mix short and yes-or-no questions. Changing this list would change stored keys.
+        accepted = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
     accepted_with_passage = [prompts.with_passage_field(wording) for wording in accepted]
     return set(sent_wordings) <= {wording_for_item, *accepted, *accepted_with_passage}
 

@@ -180,12 +180,12 @@ def _usable_answers(rows: pd.DataFrame) -> Ints:
     """Return [items] how many answers each item has for a vote, or 0 if the item is excluded.
 
     An item is excluded if any of its answers awaits a label or a judge, because a vote would count
-    that answer as wrong. An item outside the labelled sample is excluded too. `on_shared_sample`
-    has given all the answers of such an item the class `UNSAMPLED`.
+    that answer as wrong. An item outside the labelled sample is excluded too.
     """
     classes = rows[columns.COUNTS_AS]
-    # Undecided answers have the status `UNGRADED` too, but they take part in votes.
-    answer_awaits_verdict = (rows[columns.STATUS] == UNGRADED) & (classes != counting.UNDECIDED)
+    has_no_verdict = rows[columns.STATUS] == UNGRADED
+    is_undecided = classes == counting.UNDECIDED
+    answer_awaits_verdict = has_no_verdict & ~is_undecided  # Undecided answers take part in votes.
     item_awaits_verdict = _pivot(rows, answer_awaits_verdict, blank=False).any(axis=1)
     item_is_sampled = _pivot(rows, classes != counting.UNSAMPLED, blank=False).any(axis=1)
     return np.where(item_is_sampled & ~item_awaits_verdict, np.bincount(rows[_ITEM]), 0)
@@ -213,13 +213,12 @@ def _gather_samples(scope: Scope, rows: pd.DataFrame) -> _Samples:
         # information from outside the group of k.
         if has_enough_values and not is_constant and name != DISAGREEMENT:
             scores[name] = _pivot(rows, values, blank=np.nan)
-    # For the items that take part in a vote, the status `SCORED` and the class `SCORED` agree.
-    has_verdict = rows[columns.STATUS] == columns.SCORED
-    is_right = has_verdict & ~rows[columns.WRONG]
+    classes = rows[columns.COUNTS_AS]
+    is_right = (classes == counting.SCORED) & ~rows[columns.WRONG]
     return _Samples(
         predictions=_pivot(rows, codes, blank=_NO_PREDICTION),
         right=_pivot(rows, is_right, blank=False),
-        undecided=_pivot(rows, rows[columns.COUNTS_AS] == counting.UNDECIDED, blank=False),
+        undecided=_pivot(rows, classes == counting.UNDECIDED, blank=False),
         scores=scores,
         questions=_question_numbers(rows),
     )

@@ -213,7 +213,7 @@ def _length_alone_sentence(scope: Scope) -> str:
     why_undefined = why_no_length_control(scope.cells)
     if math.isnan(raw.value):
         return f"AUROC is undefined: {why_undefined}."
-    if scope.has_small_tasks:  # A mean includes small tasks only if most tasks are small.
+    if scope.has_small_tasks:
         return f"{cannot_say}: most of the tasks are too small for length control."
     if math.isnan(controlled.value):
         return f"{cannot_say}: {why_undefined}."
@@ -235,9 +235,9 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
         yield f"Constant, and so not ranked: {join_titles(constant_scores)}."
     raw = {name: scope.estimate(name, "auroc") for name in scope.rankable_scores}
     below_chance = [name for name in raw if raw[name].high < _CHANCE_AUROC]
-    # The claims "below chance" and "loses most" rest on an interval, so they need as many right and
-    # wrong answers as a verdict does. Every scored answer has a length, so all of them are counted.
-    has_enough_answers = why_too_few_for_verdict(scope.cells, ["length"]) is None
+    # The claims "below chance" and "loses most" rest on an interval. Like a verdict, they therefore
+    # need a minimum number of right and of wrong answers.
+    has_enough_answers = why_too_few_for_verdict(scope.cells, scores=["length"]) is None
     if below_chance and has_enough_answers:
         yield f"Below chance, with higher values on right answers: {join_titles(below_chance)}."
     complete_scores = [name for name in raw if raw[name].n == scope.n_scored]
@@ -317,10 +317,9 @@ def _verdict_sentence(comparison: ScoreComparison) -> str:
     first = score_title(comparison.pair.first)
     second = score_title(comparison.pair.second)
     if comparison.depends_on:
-        # `verdict_text` gives "depends on ...", and `change` says how the difference between the
-        # two scores changes when those answers are counted.
-        change = describe_gap_change(comparison)
-        return f"On {metric}, whether {first} beats {second} {verdict_text(comparison)}. {change}"
+        depends_on_phrase = verdict_text(comparison)
+        gap_change = describe_gap_change(comparison)
+        return f"On {metric}, whether {first} beats {second} {depends_on_phrase}. {gap_change}"
     # `result.missing` counts the items that were left out because they lack one of the two scores.
     shared = f", on the {result.n:,} items that have both" if result.missing else ""
     return (

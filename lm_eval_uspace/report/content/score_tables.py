@@ -130,16 +130,16 @@ class _ColumnBuilder:
         return [_Column("Items", entries)]
 
     def cost(self) -> list[_Column]:
-        """Return a column of the baselines' costs, if the table has any baseline."""
+        """Return a column of costs, if the table has any score that `uspace score` added."""
         costs: dict[str, set[str]] = defaultdict(set)
         for _cell, run_facts in self.scope.run_folder_cells:
-            for baseline in run_facts.added:  # Those that `uspace score` added to the run.
-                for name in baseline.scores:
-                    costs[name].add(cost_text(baseline.stored))
+            for method in run_facts.added:  # The methods that `uspace score` added to the run.
+                for name in method.scores:
+                    costs[name].add(cost_text(method.stored))
         if not any(name in costs for name in self.names):
             return []
-        # A baseline has several costs if the cells were scored with different settings. The entry
-        # is blank for a score that is not a baseline.
+        # A score has several costs if the cells were scored with different settings. The entry is
+        # blank for a score that was not added.
         entries = [TableEntry(" or ".join(sorted(costs[name]))) for name in self.names]
         return [_Column("Extra passes / samples / labels", entries)]
 
@@ -226,10 +226,11 @@ def all_answers_title(cells: list[ScoredCell]) -> str:
     return "All answers" if task_graded_failed_answers else "Unscored as wrong"
 
 
-def cost_text(added: StoredScore) -> str:
+def cost_text(stored: StoredScore) -> str:
     """Format an added score's cost per item, as "passes / samples / whether it needs labels"."""
-    passes, samples = added.cost.get("passes", 0), added.cost.get("samples", 0)
-    return f"{passes} / {samples} / {'yes' if added.cost.get('labels') else 'no'}"
+    passes, samples = stored.cost.get("passes", 0), stored.cost.get("samples", 0)
+    needs_labels = "yes" if stored.cost.get("labels") else "no"
+    return f"{passes} / {samples} / {needs_labels}"
 
 
 def _from_columns(title: str, columns: list[_Column], caption: str) -> ReportTable:
@@ -265,7 +266,7 @@ def _caption(scope: Scope) -> str:
         )
     # `scope.scores` holds only the scores that every model and task in the scope has.
     omitted = [name for name in score_names(scope.cells) if name not in scope.scores]
-    user_chose_rows = scope.show is not None  # `omitted_row_sentences` covers that case, below.
+    user_chose_rows = scope.show is not None
     if omitted and not user_chose_rows:
         sentences.append(f"Not every model and task has {join_titles(omitted)}.")
     if scope.lacks_many_answers:

@@ -292,15 +292,15 @@ def _token_counts(usage: Json) -> tuple[int, int]:
     surplus = 0
     if prompt:  # Without the prompt's count, the surplus would include the prompt.
         surplus = int(usage.get("total_tokens") or 0) - prompt - generated
+    # A surplus can have other causes, such as a proxy that counts the cached prompt tokens only in
+    # the total. So it is taken as thinking only if the other counts agree.
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    # Some proxies count the cached prompt tokens only in the total, which also leaves a surplus.
-    could_be_cache = surplus == cached
-    surplus_is_thinking = (surplus == thinking) if thinking else not could_be_cache
-    if surplus > 0 and surplus_is_thinking:
+    equals_stated_thinking = surplus == thinking
+    could_be_unstated_thinking = not thinking and surplus != cached
+    if surplus > 0 and (equals_stated_thinking or could_be_unstated_thinking):
         return generated + surplus, surplus
 
-    # Even if the total does not reveal it, `completion_tokens` must have left out the thinking if
-    # it is the smaller number.
+    # If `completion_tokens` is less than the thinking alone, it cannot include the thinking.
     if thinking > generated:
         generated += thinking
     return generated, thinking
