@@ -65,8 +65,7 @@ _PUNCTUATION = ".,;:!?"
 _WORD_CHARACTER = r"[^\s\u3000-\ud7af\uff00-\uffef]"
 _ASCII_SPACE_OR_CONTROL = r"[\x00-\x20]"
 _CJK_OR_LATER = r"[\u3000-\U0010ffff]"  # This range also includes wide forms and most emoji.
-# What must follow a word. A non-ASCII space below U+3000, such as a no-break space, is neither a
-# word's end nor a word character, so the word before such a space gives no token.
+# The careful rule has already replaced no-break and thin spaces with ASCII spaces.
 _WORD_END = rf"(?:\Z|{_ASCII_SPACE_OR_CONTROL}|{_CJK_OR_LATER})"
 # A token is a word without its final punctuation mark, which becomes a token of its own. So
 # "is 3.5." has the tokens "is", "3.5" and ".".
