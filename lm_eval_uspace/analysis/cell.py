@@ -240,7 +240,7 @@ class ScoredCell:
 
     @cached_property
     def has_verdict(self) -> Bools:
-        """Whether each answer was graded as right or wrong, even if the answer is unsampled."""
+        """The rows that were graded right or wrong. Unlike `scored`, they can be unsampled."""
         return self.status == columns.SCORED
 
     @cached_property
@@ -292,14 +292,14 @@ class ScoredCell:
         """Return a fitted score's values without the offsets between its cross-validation folds.
 
         Each fold is scored by a different fit, so one fold's values can be higher overall than
-        another's. These offsets are negligible for a good score, but they distort the metrics of a
-        score that is not clearly better than chance. `numbers/folds.py` therefore stores *aligned*
-        values only for such a weak score. For any other score, the result is None.
+        another's. A good score's differences between answers outweigh these offsets, but a score
+        near chance is distorted by them. Only such a score has *aligned* values. For any other
+        score, the result is None.
 
         Args:
             score: The score's name.
-            controlled: If True, return the values for length-controlled metrics, for which a fold's
-                offset may vary with the answer's length. If False, each fold has a constant offset.
+            controlled: Whether the values are for length-controlled metrics. The folds are then
+                aligned at each answer length, and not only overall.
         """
         column = columns.aligned_column(score, controlled=controlled)
         # The column exists but is empty if only other cells of the table have aligned values.
@@ -397,13 +397,12 @@ class ScoredCell:
     def has_metrics_on_all_answers(self) -> bool:
         """Whether `acc_all` and `auroc_all`, which count failed answers as wrong, are defined.
 
-        A string rule leaves a few answers undecided in nearly every large run. So the two metrics
-        skip undecided answers as if they were missing, and tolerate the same small share of them.
+        They need a verdict on every complete answer. The exception is a small share of undecided
+        answers, which the metrics skip, because a string rule leaves some in most large runs.
         """
         has_few_undecided = self.undecided.sum() <= MAX_MISSING_SHARE * len(self.rows)
-        # Any other ungraded answer makes the metrics undefined, whether it is lacking or unsampled.
-        other_ungraded = self._ungraded & ~self.undecided
-        return bool(has_few_undecided and not other_ungraded.any())
+        awaits_judge_or_label = self._ungraded & ~self.undecided  # Even if it is unsampled.
+        return bool(has_few_undecided and not awaits_judge_or_label.any())
 
     @property
     def can_be_matched(self) -> bool:

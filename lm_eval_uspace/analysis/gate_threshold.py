@@ -49,9 +49,9 @@ class CalibrationData:
     If the items q1 and q7 ask the same question, the answers to both have the id q1 here.
     """
     seeds: Sequence[str]
-    """A text that tells the answers to one question apart. It is usually the seed, such as "0".
+    """A key that is unique among the answers to one question. Normally it is the seed, such as "0".
 
-    If q7 repeats the question of q1, their answers under seed 0 have the entries "0" and "0 q7".
+    An item that repeats another item's question adds its id to keep the key unique, as in "0 q7".
     """
 
 
@@ -104,15 +104,15 @@ def calibrate(data: CalibrationData, risk: float, level: float) -> Calibration:
     training = is_for_fit & is_finite(data.features)  # An answer needs all of its features.
     fit = Logistic.fit(data.features[training], data.wrong[training])
     training_chance = fit.probability(data.features[training])
-    # Testing moves upwards from each index in `starts` until a threshold fails. One start is the
-    # threshold that is likeliest to pass, judged on the training answers. The other is lower, in
-    # case the regression has overfitted. Each start gets half of the significance level.
+    # `starts` holds the indices of the two thresholds at which testing will begin.
     thresholds, starts = candidate_thresholds(data.wrong[training], training_chance, risk)
 
     tested = _one_answer_per_question(data, np.flatnonzero(~is_for_fit).tolist())
     chance = fit.probability(data.features[tested])
     n_kept, n_errors = kept_and_errors(data.wrong[tested], chance, thresholds)  # [thresholds] each
     threshold_p_values = p_values(n_kept, n_errors, risk)
+    # From each start, testing moves to higher thresholds until one fails. The two starts share the
+    # significance level equally.
     passing_index = highest_passing_threshold(threshold_p_values, starts, level)
     return Calibration(
         fit=fit,

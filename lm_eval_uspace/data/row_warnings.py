@@ -22,15 +22,16 @@ from lm_eval_uspace.matching.math_process import run_in_math_worker
 logger = logging.getLogger(__name__)
 
 # A LaTeX command that was written in JSON with a single backslash. JSON reads "\neq" as a line
-# break followed by "eq". In the same way, \t becomes a tab and \r a carriage return.
+# break followed by "eq", and so does a regular expression. The same goes for \t (a tab) and \r (a
+# carriage return), so each command below matches its own damaged form.
 _LOST_LATEX = re.compile(
-    # \neq, \nabla, \nu and others. A real line may start with "u =", so that is not taken as \nu.
-    r"\n(?:eq|abla|otin|mid|leq|geq|eg|u(?! ?=))(?![a-zA-Z])"
+    r"(?:\neq|\nabla|\notin|\nmid|\nleq|\ngeq|\neg)(?![a-zA-Z])"
+    r"|\nu(?! ?=)(?![a-zA-Z])"  # "u =" is more likely the start of a real line.
     # A real line may also start with "e", so \ne needs one of two signs that it is in a formula.
     r"|(?<=[$\w] )\ne "  # It has a space on each side: x \ne y
-    r"|(?<=\$)\n[eu]"  # It directly follows a dollar sign: $\ne, and likewise $\nu
-    r"|\t(?:anh?|au|o|op|ilde|riangle|frac|herefore)(?![a-zA-Z])"  # \tan, \tau, \to and others
-    r"|\r(?:ho|angle|ceil|floor|m\b)"  # \rho, \rangle, \rm and others
+    r"|(?<=\$)(?:\ne|\nu)"  # It directly follows a dollar sign: $\ne, and likewise $\nu
+    r"|(?:\tan|\tanh|\tau|\to|\top|\tilde|\triangle|\tfrac|\therefore)(?![a-zA-Z])"
+    r"|\rho|\rangle|\rceil|\rfloor|\rm\b"
 )
 # A date or time cell of an xlsx file, as our reader shows it: 2024-01-02 or 01:30:00. Unlike
 # `_SAVED_DATE` below, it accepts any year and any number of seconds.
@@ -53,7 +54,8 @@ _NUMERIC_DATE = (
 )
 _MIDNIGHT = r"[ T]0?0:00(?::00)?"  # " 0:00" or "T00:00:00"
 # A spreadsheet turns an input such as 1/2, 1-2 or 1:30 into a date or a time, and saves it in one
-# of these forms. It fills in the current year, so a date such as 7/4/1776 is not matched.
+# of these forms. It fills in the current year, so a year of four digits must start with 20 here.
+# A date such as 7/4/1776 was typed on purpose.
 _SAVED_DATE = re.compile(
     rf"{_DAY}{_DATE_SEPARATOR}{_MONTH}(?:[-/ ](?:20)?\d\d)?"  # 2-Jan or 02. Jan 24, but not 2 Jan
     rf"|{_MONTH}(?:[-/]\d\d?| 0\d)"  # Jan-02 or Jan 02

@@ -43,15 +43,22 @@ _IS_CORRECT = (
 _ANSWER = r"(?:(?<!오)답|(?<!错误)答案|答え|(?<!不)正解|解答|正确的?选项)"
 # A lookahead for a capital, as in "B" or " (B".
 _BEFORE_CAPITAL = r"(?= ?\(?[A-Z])"
+# What may come directly before the Chinese verb "choose" when it states the answer.
+_BEFORE_CHOOSE = (
+    r"(?:^|[,。]"  # The start of a clause.
+    r"|[故以此]"  # "So": 故, or the end of 所以 or 因此.
+    r"|[应應]"  # "Should".
+    r"|我"  # "I".
+    r"|案)"  # "Answer": the end of 答案.
+)
 # The phrases that introduce the chosen letter.
 _THE_ANSWER_IS = (
     # "Answer" and an optional "should", followed by "is", a colon or the letter itself.
     rf"{_ANSWER}(?:应该?|應該?)?(?:[是为為は은:]|{_BEFORE_CAPITAL})"
     # "The correct one is" in Chinese, Japanese and Korean.
     r"|(?:正确|对)的是|正しいのは|(?:옳은|맞는) 것은"
-    # 选 or 选择 ("choose") before a capital. It must start a clause, or follow the last character
-    # of 故, 所以 or 因此 ("so"), 应 ("should"), 我 ("I") or 答案 ("answer").
-    rf"|(?:^|[故应應以此我案,。])[选選][择擇]?{_BEFORE_CAPITAL}"
+    # 选 or 选择 ("choose") before a capital, as in 故选B ("so choose B").
+    rf"|{_BEFORE_CHOOSE}[选選][择擇]?{_BEFORE_CAPITAL}"
 )
 # The Korean and Japanese words for "is", which end a sentence.
 _FINAL_IS = "입니다|이다|です"

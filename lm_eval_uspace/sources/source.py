@@ -44,10 +44,10 @@ class ReusePlan:
 
     Attributes:
         cell: The cell that holds the work.
-        step: `copy` if the trace is complete, `replay` if its tokens are complete but lack
-            signals, and `continue` if more tokens must be generated.
-        trace: The trace to copy, or None if `Source.answer` must still build the trace. It is None
-            for `replay` and `continue`, and also for `copy` if the work is a server's completion.
+        step: `copy` if the model has nothing left to do, `replay` if the tokens are complete but
+            lack signals, and `continue` if more tokens must be generated.
+        trace: The finished trace, if there is one. Otherwise `Source.answer` builds the trace from
+            the stored tokens or completion. A server's completion needs this even for `copy`.
     """
 
     cell: Cell
@@ -257,7 +257,10 @@ class Source(ABC):
         return NewRunContents()
 
     def resume(self, run: Run, setup: Setup) -> None:  # noqa: B027
-        """Prepare to add answers to this run, whether it is new or already has some."""
+        """Take over the state that the run has stored, such as its basis, before adding answers.
+
+        This is also called for a new run, once its folder has been created.
+        """
 
     def refresh(self) -> None:  # noqa: B027
         """Drop what is cached about the model if its weights have changed, as after training."""

@@ -109,7 +109,10 @@ class RunFolder:
         return cls.open(path)
 
     def note(self, fields: Json) -> None:
-        """Update fields of the manifest other than its settings, and save it if they changed."""
+        """Record these fields in the manifest, and save the manifest if any of them changed.
+
+        Do not use this to change the run's settings.
+        """
         if any(self.manifest.get(name) != value for name, value in fields.items()):
             self.manifest.update(fields)
             write_json(self.path / MANIFEST, self.manifest)
@@ -155,9 +158,9 @@ class RunFolder:
         if source_info and self.settings.imported_from == COMPLETION_IMPORT:
             # An import of chat completions stores the served model in the source's options instead.
             served_model = source_info.options["model"]
-        # For imported answers, `requests` lists the distinct values that their requests had for
-        # each setting, such as the temperature. A setting with many different values is assumed to
-        # vary from request to request. It does not describe the run, so it is left out.
+        # For imported answers, `requests` lists the values that each setting had, such as the
+        # temperatures [0, 0.7]. A list that is longer than `MAX_REQUEST_VALUES` may have been cut
+        # short when it was stored. We take such a setting to vary freely, and leave it out.
         request_values = {
             name: values
             for name, values in self.manifest.get("requests", {}).items()

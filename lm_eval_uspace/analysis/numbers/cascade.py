@@ -15,6 +15,7 @@ enough for all questions.
 A `Resampler` holds one cell and the position of each of its answers in a *pool* of items. These
 positions line up the two models' answers, and resamples are drawn from the pool. A task usually has
 one pool. If its cells fall into groups that have no item in common, each group has its own pool.
+Two resamplers belong to the same pool if they have the same `pool_seed`.
 """
 
 from collections.abc import Sequence
@@ -164,40 +165,46 @@ def _samples(
     """Pair each cell of model A with B's answers. Skip a cell if B has none of its questions."""
     samples = []
     for resampler in first:
-        pool_id = resampler.pool_seed  # The seed of a pool's bootstrap draws is unique to the pool.
-        pool_size = resampler.size
-        second_in_pool = [other for other in second if other.pool_seed == pool_id]
-        first_sampled, *second_sampled = _with_shared_sample([resampler, *second_in_pool])
-        cell = first_sampled.cell
-        second_right, second_length = _means_by_item(second_sampled, pool_size)
-        # `counted` marks A's scored, failed and undecided answers, and `positions` gives each row's
-        # index in the pool.
-        second_has_answer = ~np.isnan(second_right[resampler.positions])
-        shared = cell.counted & second_has_answer
-        if not shared.any():
-            continue
-        positions = resampler.positions[shared]
-        random_values = np.zeros(len(cell.rows))  # All answers tie, which means a random order.
-        values = [cell.column(column) if column else random_values for column in scores.values()]
-        sample = CascadeSample(
-            first_right=_right(cell)[shared],
-            second_right=second_right[positions],
-            first_length=_lengths(cell)[shared],
-            second_length=second_length[positions],
-            # [scores, shared rows] A failed or undecided answer gets NaN, and is handed on first.
-            scores=np.where(cell.scored, np.array(values), np.nan)[:, shared],
-            positions=positions,
-            pool_size=pool_size,
-            # Items that ask the same question share a number here, and are resampled together.
-            pool_questions=resampler.questions,
-            pool_seed=resampler.pool_seed,
-        )
-        samples.append(sample)
+        second_in_pool = [other for other in second if other.pool_seed == resampler.pool_seed]
+        sample = _pair_answers(resampler, second_in_pool, scores)
+        if sample is not None:
+            samples.append(sample)
     return samples
 
 
-def _with_shared_sample(resamplers: Sequence[Resampler]) -> list[Resampler]:
-    """If only some answers are labelled, make all cells count the same sample of items.
+def _pair_answers(
+    first: Resampler, second: Sequence[Resampler], scores: dict[str, str | None]
+) -> CascadeSample | None:
+    """Pair one cell of A with B's cells in the same pool. Return None if no item has a pair."""
+    first, *second = _counting_same_items([first, *second])
+    cell = first.cell
+    second_right, second_length = _means_by_item(second, pool_size=first.size)
+    second_has_answer = ~np.isnan(second_right[first.positions])
+    # `counted` marks A's scored, failed and undecided answers.
+    is_paired = cell.counted & second_has_answer
+    if not is_paired.any():
+        return None
+    positions = first.positions[is_paired]
+    # Under `RANDOM`, all answers tie. Results are averaged over every order of tied answers.
+    all_tied = np.zeros(len(cell.rows))
+    values = [cell.column(column) if column else all_tied for column in scores.values()]
+    return CascadeSample(
+        first_right=_right(cell)[is_paired],
+        second_right=second_right[positions],
+        first_length=_lengths(cell)[is_paired],
+        second_length=second_length[positions],
+        # [scores, paired rows] A failed or undecided answer gets NaN, and is handed on first.
+        scores=np.where(cell.scored, np.array(values), np.nan)[:, is_paired],
+        positions=positions,
+        pool_size=first.size,
+        # Items that ask the same question share a number here, and are resampled together.
+        pool_questions=first.questions,
+        pool_seed=first.pool_seed,
+    )
+
+
+def _counting_same_items(resamplers: Sequence[Resampler]) -> list[Resampler]:
+    """If only some answers are labelled, make all cells count the same random subset of items.
 
     The other rows are marked as not counted. They are not removed, so `positions` stays valid.
     """
@@ -245,8 +252,7 @@ def _count_items(samples: Sequence[CascadeSample], *, only_differing: bool = Fal
         positions = sample.positions
         if only_differing:
             positions = positions[sample.first_right != sample.second_right]
-        pool_id = sample.pool_seed
-        items.update((pool_id, position) for position in positions.tolist())
+        items.update((sample.pool_seed, position) for position in positions.tolist())
     return len(items)
 
 

@@ -21,13 +21,16 @@ from lm_eval_uspace.store.trace import MISSING
 NORMALISED_PREDICTION = "prediction_key"
 """The column with the prediction in the form that a built-in task's metric compares.
 
-For example, the prediction "$1,000" is compared as "1000". This column serves only to give equal
-predictions one spelling in the column `PREDICTION`, and the answer table then drops it.
+For example, the prediction "$1,000" is compared as "1000". `predictions.py` uses this column to
+find an item's equal predictions. The finished answer table does not have it.
 """
 
 # If the caller omits these columns, they are filled with "" (texts) or with False (flags).
 _TEXT_COLUMNS = (columns.QUESTION, columns.WHY_UNGRADED, columns.PREDICTION, NORMALISED_PREDICTION)
-_FLAG_COLUMNS = (columns.FORCED, columns.TASK_JUDGED)
+_FLAG_COLUMNS = (
+    columns.FORCED,  # `think_budget` ended the answer's thinking.
+    columns.TASK_JUDGED,  # The answer failed, but a built-in task's metric graded it anyway.
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -88,11 +88,11 @@ def metrics_from_sums(sums: Floats, *, n_answers: Ints, n_wrong: Ints) -> dict[s
     error_rate_sums = n_wrong * harmonic[n_answers] - harmonic_sums
     aurc = np.clip(ratio(error_rate_sums, n_answers), 0, 1)
 
-    # PRR is the gain of the score's order divided by the gain of the best order. A gain is
-    # n_answers * (random AURC - AURC), and a random order has the AURC n_wrong / n_answers.
+    # PRR is the gain of the score's order divided by the gain of the best order. A *gain* is how
+    # much lower the sum of the error rates is than in a random order, where that sum is n_wrong.
     gain = n_wrong - n_answers * aurc
-    # The best order puts every wrong answer last. So its gain is n_wrong minus the sum of the error
-    # rates (t - n_right) / t for t = n_right + 1, ..., n_answers, which simplifies to:
+    # The best order puts every wrong answer last. Its error rate is 0 up to t = n_right, and then
+    # 1 - n_right / t. These n_wrong rates sum to n_wrong - n_right * (H[n_answers] - H[n_right]).
     best_gain = n_right * (harmonic[n_answers] - harmonic[n_right])
     prr = ratio(gain, best_gain)
 
@@ -240,8 +240,8 @@ class _SortedItems:
             sums[1] = np.einsum("kwr,kwr->kr", weights, precision)
 
         if "aurc" in metrics or "prr" in metrics:
-            # A tie group has the ranks n_lower + 1, ..., n_lower_or_tied. `cumulative[t]` is
-            # H[0] + ... + H[t - 1], so the difference below sums H[rank - 1] over those ranks.
+            # Sum H[rank - 1] over each tie group. `cumulative[t]` is that sum over the t lowest
+            # answers, so subtract its value before the group from its value after the group.
             # All indices are in range, so `mode="clip"` changes no value. It is only for speed.
             cumulative = _harmonic_tables_up_to(int(n_answers.max())).cumulative
             harmonic_terms = cumulative.take(n_lower_or_tied.astype(np.intp), mode="clip")
@@ -282,20 +282,21 @@ class _PrefixSums:
         grid = padded_orders.reshape(n_orders, n_rows, n_columns)
         # The column axis goes first, so that each addition below works on contiguous memory.
         totals = counts.take(grid.transpose(2, 0, 1), axis=0)  # [column, k, row, R]
-        totals[0, :, 0] = 0  # Position 0 (column 0, row 0) has no items before it.
+        totals[0, :, 0, :] = 0  # Position 0 (column 0, row 0) has no items before it.
 
         # First sum within each row.
         for column in range(1, n_columns):
             totals[column] += totals[column - 1]
 
         # Then add the total of all earlier rows. A row's total is in its last column.
-        earlier_rows = np.zeros((n_rows, n_orders, n_resamples), counts.dtype)
+        row_totals = totals[-1].swapaxes(0, 1)  # [row, k, R]
+        earlier_rows = np.zeros((n_rows, n_orders, n_resamples), counts.dtype)  # [row, k, R]
         for row in range(1, n_rows):
-            previous_total = totals[-1, :, row - 1]
-            np.add(earlier_rows[row - 1], previous_total, out=earlier_rows[row])
-        totals += np.ascontiguousarray(earlier_rows.swapaxes(0, 1))  # [k, row, R] for each column
+            np.add(earlier_rows[row - 1], row_totals[row - 1], out=earlier_rows[row])
+        row_offsets = np.ascontiguousarray(earlier_rows.swapaxes(0, 1))  # [k, row, R]
+        totals += row_offsets  # Every column of a row gets the same offset.
 
-        self._totals = totals
+        self._totals = totals  # [column, k, row, R]
 
     def before(self, positions: Ints) -> Ints:
         """Return the total count [k, w, R] of the items before each of `positions` [k, w]."""

@@ -86,9 +86,9 @@ class PagedLayer(DynamicLayer):
 
     def resize(self, kept: int, needed: int) -> None:
         """Grow or shrink the pools to fit `needed` pages, preserving the first `kept` pages."""
-        # Resizing costs a copy, so a pool shrinks only once it has twice the usual spare pages. The
-        # `+ 1` allows for `ceil` below. Without it, a pool that was just resized could be too big.
-        largest_tolerated = needed * (1 + 2 * SPARE_SHARE) + 1
+        # Resizing costs a copy, so a pool shrinks only once it has twice the usual spare pages.
+        rounding_allowance = 1  # A pool's size is rounded up to whole pages.
+        largest_tolerated = needed * (1 + 2 * SPARE_SHARE) + rounding_allowance
         if needed <= len(self.pools[0]) <= largest_tolerated:
             return
         page_count = math.ceil(needed * (1 + SPARE_SHARE))
@@ -177,7 +177,7 @@ class Pages:
                     # Uninitialised memory may hold NaN. Masking the empty slots would not remove
                     # it from the output, since an attention weight of 0 times NaN is NaN. (`add`
                     # needs no such step, because it writes every slot of its new pages.)
-                    pool[new_pages].zero_()
+                    pool[new_pages] = 0
 
     def index_on(self, device: torch.device) -> "PageIndex":
         """Return the current step's `PageIndex`, which all layers on `device` share."""
@@ -298,7 +298,9 @@ class PageIndex:
         return row_outputs.unflatten(1, page_outputs.shape[1:]).to(query.dtype)
 
     def _hidden_slots(self, mask: Tensor | None) -> Tensor:
-        """Return [pages, 1, 1, page size], True for slots that are empty or that the mask hides.
+        """Return which slots the attention must ignore, as [pages, 1, 1, page size].
+
+        A slot is hidden from the attention if it is empty, or if `mask` excludes its token.
 
         Pages hold no left padding, but `mask` is still needed: a layer may cache all tokens and
         apply a sliding window only through the mask.
@@ -306,15 +308,15 @@ class PageIndex:
         Layers usually share one mask, so the result for the latest mask is cached.
         """
         if self._last_hidden_slots is None or self._last_mask is not mask:
-            hidden = self.mask_columns > self.width
+            is_ignored = self.mask_columns > self.width  # The empty slots.
             if mask is not None:
                 visible = mask[:, 0, 0].expand(len(self.table), -1)  # [rows, width + 1]
-                # The columns of empty slots lie beyond the mask. Those slots are already hidden,
+                # The columns of empty slots lie beyond the mask. Those slots are already ignored,
                 # so any valid column will do for them.
                 columns = self.mask_columns.clamp(max=self.width)
-                hidden |= ~visible[self.owner[:, None], columns]
+                is_ignored |= ~visible[self.owner[:, None], columns]
             self._last_mask = mask
-            self._last_hidden_slots = hidden[:, None, None]
+            self._last_hidden_slots = is_ignored[:, None, None]
         return self._last_hidden_slots
 
 

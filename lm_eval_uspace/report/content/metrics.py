@@ -93,11 +93,15 @@ def _scores_section(analysis: Analysis) -> Section:
         )
         parts.append(part)
         tex_tables += printable_score_tables(scope)
-    has_several_main_scopes = len(layout.main) > 1
-    summary = list(_length_summary(layout.by_model)) if has_several_main_scopes else None
     title = "How much of each score is length?"
-    section = section_from_parts(title, text, parts, summary, named=has_several_main_scopes)
-    if not has_several_main_scopes:
+    if len(layout.main) > 1:
+        # The summary opens the section. If it is empty, the scopes' findings can take its place,
+        # each `named` after its scope.
+        summary = list(_length_summary(layout.by_model))
+        section = section_from_parts(title, text, parts, summary, named=True)
+    else:
+        # The finding of the only main scope opens the section.
+        section = section_from_parts(title, text, parts, summary=None, named=False)
         # The HTML page shows subsections collapsed ("folded"). Expand the first subsection,
         # which belongs to the only main scope.
         main_part, *task_parts = section.parts
@@ -283,9 +287,9 @@ WITH_TRUNCATED = _subset_topic(
     subset="with_truncated",
     title="With truncated answers",
     introduction=(
-        "The paper's protocol leaves out failed answers, but a built-in lm-eval task judges "
-        "them like any other, and some tasks are meant to end at their token budget. Here they "
-        "count, as the task grades them."
+        "The paper's protocol leaves out truncated and other failed answers. But a built-in "
+        "lm-eval task grades them too, and some tasks are meant to end at their token budget. "
+        "Here they count, as the task grades them."
     ),
 )
 OTHER_RULES = Topic(_other_rules_section, results={"rules": _rule_rows})

@@ -72,8 +72,8 @@ def incomplete_answers(run_cells: RunCells) -> Iterator[str]:
             yield (
                 f"{cell.name} is unfinished: {len(cell.ids):,} of {cell.n_asked:,} items "
                 f"({share}%) count. Questions are asked in a random order, and only those before "
-                "the first unfinished one count, since the others would favour short answers. Run "
-                "the same command again to finish it."
+                "the first unfinished one count. Short answers finish first, so counting every "
+                "finished answer would favour them. Run the same command again to finish the run."
             )
         if cell.info.n_in_other_shards:
             yield (
@@ -133,13 +133,13 @@ def server_defaults(run_cells: RunCells) -> Iterator[str]:
 def differing_settings(run_cells: RunCells) -> Iterator[str]:
     """Note each model that was run under several settings, and list the differences."""
     for model, runs in group_by(_distinct_runs(run_cells), lambda run: run.model).items():
+        if len(runs) < 2:
+            continue
+        # Each built-in task sets its own budget and stop strings, so one command with several tasks
+        # can make several runs. The report shows such runs under one name, and they need no note.
         display_names = {
             cell.model for cell, run_facts in run_cells.items() if run_facts.run.model == model
         }
-        if len(runs) < 2:
-            continue
-        # The report tags the model's name to tell its runs apart. But runs that differ only in
-        # settings that a built-in task prescribes share one name, and need no note.
         if len(display_names) < 2:
             continue
         differences = []
@@ -234,16 +234,14 @@ def added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
                 "them. The table of added scores lists each."
             )
     for cell, run_facts in run_cells.items():
-        # In a cell with labels, `rule_in_use` is "labels", and `rule` grades the unlabelled
-        # answers. In any other cell, the two are equal.
-        rule_in_use = cell.info.rule_in_use
-        rules_of_cell = (rule_in_use, cell.info.rule)
+        rule_in_use = cell.info.rule_in_use  # "labels" if the cell uses labels, else its `rule`.
         for added in run_facts.added:
             was_fitted_on_verdicts = "grading" in added.stored.settings
             if not was_fitted_on_verdicts:
                 continue
+            # A fit records the cell's `rule` even if labels overruled it, so `rule` is a match too.
             fitted_rule = added.stored.settings["grading"]
-            if fitted_rule not in rules_of_cell:
+            if fitted_rule not in (rule_in_use, cell.info.rule):
                 yield (
                     f"{cell.model}, {cell.task}: {added.stored.method} was fitted on verdicts from "
                     f"the {fitted_rule} rule, but is evaluated here by the {rule_in_use} rule."

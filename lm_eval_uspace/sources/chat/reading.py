@@ -125,9 +125,9 @@ class CompletionReader:
         inline_markers = content.count(marker) if marker else 0
 
         if _thought_outside_content(completion.reasoning, content, inline_markers):
+            thinking_has_ended = bool(content.strip())
             # Add 1 for the marker that the server removed between the thinking and the content.
-            # Blank content means that the thinking never ended.
-            markers = 1 + inline_markers if content.strip() else 0
+            markers = (1 + inline_markers) if thinking_has_ended else 0
             return SplitText(thinks=True, markers=markers, answer=content.lstrip())
         if marker and inline_markers:
             _, _, answer = content.partition(marker)
@@ -151,9 +151,9 @@ class CompletionReader:
         text_ends = np.cumsum([len(piece) for piece in pieces], dtype=np.int32)
         # Search from the end, since the thinking may contain the answer's text too. The result is
         # `len(text)` for an empty answer, and -1 if the tokens do not spell the answer exactly.
-        answer_start = text.rfind(answer)
+        answer_offset = text.rfind(answer)
         has_real_tokens = bool(completion.pieces)  # Otherwise `listed` holds placeholders.
-        tokens_spell_answer = has_real_tokens and answer_start >= 0
+        tokens_spell_answer = has_real_tokens and answer_offset >= 0
 
         count = len(pieces)  # How many tokens the trace keeps. A stop string can lower it.
         finish = completion.finish
@@ -164,14 +164,14 @@ class CompletionReader:
             finish = "stop"
             if tokens_spell_answer:
                 # Keep the tokens up to the one that completes the stop string.
-                count = _last_token_before(answer_start + stop.end, text_ends) + 1
+                count = _last_token_before(answer_offset + stop.end, text_ends) + 1
 
         # `readout` is the index of the read-out token.
         if markers:
             # The read-out token is the marker's last token. Only white space lies between the
             # marker and the answer. If the answer was not found in `text`, `readout` becomes 0, and
-            # "answer_start" is added to `lacks` below, so that no score relies on that position.
-            thinking_end = len(text[: max(0, answer_start)].rstrip())
+            # `lacks` records below that the position is unknown.
+            thinking_end = len(text[: max(0, answer_offset)].rstrip())
             readout = _last_token_before(thinking_end, text_ends)
         else:
             readout = count - 2  # The last token is normally the stop token, which is skipped.
@@ -230,13 +230,16 @@ class CompletionReader:
 
 
 def _thought_outside_content(reasoning: str | None, content: str, inline_markers: int) -> bool:
-    """Return whether the server took thinking out of the content, to send it apart or hide it."""
+    """Return whether the server took thinking out of the content, to send it apart or hide it.
+
+    `reasoning` is the separate thinking. It is None if the server reported none, and blank if the
+    server reported that the model thought but sent no text.
+    """
     if reasoning is None:
         return False
     if reasoning.strip():
         return True
-    # A blank `reasoning` says that the model thought. If the content lacks the thinking too, then
-    # the server hid it.
+    # The model thought, so its thinking is either in the content or hidden.
     content_has_thinking = inline_markers or marker_of_any_thinking(content)
     return not content_has_thinking
 
