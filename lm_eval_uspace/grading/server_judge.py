@@ -5,7 +5,7 @@ from functools import cache
 
 from lm_eval_uspace.grading.judge_protocol import JudgeQuery, judge_prompt, read_judge_response
 from lm_eval_uspace.model.options import parse_args
-from lm_eval_uspace.sources.chat.client import SERVER_ARGS, ChatClient
+from lm_eval_uspace.sources.chat.client import CLIENT_ARGS, ChatClient
 from lm_eval_uspace.sources.chat.probe import ServerProbe
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.utils.errors import refuse_unknown_keys
@@ -73,5 +73,5 @@ def open_judge(judge_option: str) -> ServerJudge:
     # `max_gen_toks` sets the judge's budget. The other keys are the client's, such as `base_url`.
     args = parse_args(judge_option)
     budget = args.pop("max_gen_toks", DEFAULT_BUDGET)
-    refuse_unknown_keys(args, SERVER_ARGS, "--judge")
+    refuse_unknown_keys(args, CLIENT_ARGS, "--judge")
     return ServerJudge(ChatClient(**args), budget)

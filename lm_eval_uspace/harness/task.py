@@ -40,7 +40,7 @@ from lm_eval_uspace.harness.request import (
 from lm_eval_uspace.model.options import OUR_MODEL_ARGS
 from lm_eval_uspace.scores.compute import absence_sentences
 from lm_eval_uspace.scores.registry import user_formulas
-from lm_eval_uspace.sources.chat.client import SERVER_ARGS
+from lm_eval_uspace.sources.chat.client import CLIENT_ARGS
 from lm_eval_uspace.utils.console import enable_log_output
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
@@ -245,9 +245,9 @@ def _refuse_misspelt_keys(metadata: Json) -> None:
 
     Other unknown keys must pass: lm-eval mixes in the model's arguments and other tasks' keys.
     """
-    # `OUR_MODEL_ARGS` and `SERVER_ARGS` are valid keys of `--model_args`. They are not typos, even
+    # `OUR_MODEL_ARGS` and `CLIENT_ARGS` are valid keys of `--model_args`. They are not typos, even
     # if they resemble one of `METADATA_KEYS`.
-    for key in set(metadata).difference(METADATA_KEYS, OUR_MODEL_ARGS, SERVER_ARGS):
+    for key in set(metadata).difference(METADATA_KEYS, OUR_MODEL_ARGS, CLIENT_ARGS):
         nearest = difflib.get_close_matches(
             key.lower(), METADATA_KEYS, n=1, cutoff=MISSPELLING_SIMILARITY
         )

@@ -19,7 +19,7 @@ from lm_eval_uspace.model.engine.job import Job
 from lm_eval_uspace.model.engine.self_test import choose_decoding_mode, choose_page_size
 from lm_eval_uspace.model.prompt_encoder import choose_setup
 from lm_eval_uspace.model.transcript import Transcript
-from lm_eval_uspace.sources.chat.client import SERVER_ARGS
+from lm_eval_uspace.sources.chat.client import CLIENT_ARGS
 from lm_eval_uspace.sources.jobs import encode_prompt, new_job
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.recorder import Recorder
@@ -66,7 +66,7 @@ class LocalSource(WeightsSource):
 
         backend_args = run.manifest.get(f"{cls.engine.name}_args") or {}  # Such as `vllm_args`.
         # Arguments for a server, such as `base_url`, do not apply to local weights.
-        local_changes = {name: value for name, value in changes.items() if name not in SERVER_ARGS}
+        local_changes = {name: value for name, value in changes.items() if name not in CLIENT_ARGS}
         args = run.manifest["model_args"] | backend_args | local_changes
         source = cls(**args)
 

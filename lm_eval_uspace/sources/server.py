@@ -15,7 +15,7 @@ from typing import Any
 
 from lm_eval_uspace.model.options import CANNOT_STEER_MESSAGE, OPTION_NAMES, ModelOptions
 from lm_eval_uspace.model.sampling import GEN_KWARGS_KEYS
-from lm_eval_uspace.sources.chat.client import API_KEY_VARIABLE, SERVER_ARGS, ChatClient
+from lm_eval_uspace.sources.chat.client import API_KEY_VARIABLE, CLIENT_ARGS, ChatClient
 from lm_eval_uspace.sources.chat.completion_store import CompletionStore, record_server_in_manifest
 from lm_eval_uspace.sources.chat.probe import ServerProbe
 from lm_eval_uspace.sources.chat.reading import CompletionReader
@@ -48,9 +48,9 @@ from lm_eval_uspace.utils.redaction import HIDDEN_PREFIX
 _GENERATION_ARGS = set(GEN_KWARGS_KEYS) & set(OPTION_NAMES)
 # The names of the settings that a server's run stores. `model_fields` is pydantic's dict of fields.
 _SETTING_NAMES = set(ServerSettings.model_fields)
-# Every model argument that a server takes. `SERVER_ARGS` are those of the HTTP client, such as
+# Every model argument that a server takes. `CLIENT_ARGS` are those of the HTTP client, such as
 # `base_url`. The field `name` of `ServerSettings` is always "api", so users cannot set it.
-_ALL_SERVER_ARGS = {*SERVER_ARGS, *_SETTING_NAMES, *_GENERATION_ARGS} - {"name"}
+_ALL_SERVER_ARGS = {*CLIENT_ARGS, *_SETTING_NAMES, *_GENERATION_ARGS} - {"name"}
 # lm-eval adds these arguments for every model, so they are accepted even without a replay.
 _FROM_LM_EVAL = ("batch_size", "max_batch_size", "device", "trust_remote_code")
 # The names under which lm-eval's own models take an API key, or HTTP headers that may hold one.
@@ -71,7 +71,7 @@ class ServerSource(CompletionSource):
 
     def __init__(self, *, is_replayed: bool = False, **args: Any) -> None:
         self.is_replayed = is_replayed
-        self.server = ChatClient(**_pick(args, SERVER_ARGS))
+        self.server = ChatClient(**_pick(args, CLIENT_ARGS))
         self.model = self.server.model
         self.options = ModelOptions(**_pick(args, OPTION_NAMES))
         engine_args = _pick(args, _SETTING_NAMES)
@@ -132,7 +132,7 @@ class ServerSource(CompletionSource):
         assert isinstance(stored.engine, ServerSettings)
         assert stored.generation  # It is None only in a run that generates no text.
         stored_model_args: Json = stored.engine.options
-        new_client_args = {name: changes[name] for name in SERVER_ARGS if name in changes}
+        new_client_args = {name: changes[name] for name in CLIENT_ARGS if name in changes}
         source = cls(is_replayed=bool(stored.weights), **(stored_model_args | new_client_args))
         # `extra_body` holds the user's additional request fields. The run stored any secret among
         # them as a placeholder that starts with `HIDDEN_PREFIX`, which the server would not accept.

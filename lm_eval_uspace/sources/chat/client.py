@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 API_KEY_VARIABLE = "OPENAI_API_KEY"
 """The environment variable that holds the API key."""
-SERVER_ARGS = ("base_url", "model", "num_concurrent", "timeout", "max_retries", "extra_body")
+CLIENT_ARGS = ("base_url", "model", "num_concurrent", "timeout", "max_retries", "extra_body")
 """The model arguments that go to `ChatClient`."""
 # `map_concurrently` raises a `ServerError` after MAX_FAILURES + `num_concurrent` failures in a row.
 # `num_concurrent` is added because one short outage can make all requests in flight fail.
