@@ -216,9 +216,7 @@ class GateConditions:
             actual: The request settings of the new answer.
             run_differences: Further differences, already found between the two runs' settings.
         """
-        # If each labelled system message held its own passage, as in "Use this: <passage>",
-        # `labelled` has only a name for the text around the passages, called their *frame*.
-        # `with_frames` replaces a new message that has this frame with the same name.
+        # System messages such as "Use this: <passage>" must match even if their passages differ.
         comparable_actual = gate_requests.with_frames(actual, labelled)
         # `request_mismatches` lists the actual values that no labelled request had.
         differences = request_mismatches(labelled, comparable_actual)
@@ -256,8 +254,8 @@ class GateConditions:
             checks.add(GateCheck.IF_LENS_MATTERS)
 
         # The model's system text is the run's instruction plus the item's own system message. If
-        # the gate stores that whole text, only the whole must match, which `_why_other_settings`
-        # checks. So give both runs the same instruction, to keep it out of the differences.
+        # the gate stores that whole text, `_why_other_settings` compares it. The instruction alone
+        # may then differ, so we make it equal in both runs before comparing their settings.
         stores_whole_system_text = gate_requests.SYSTEM in self.requests
         if stores_whole_system_text:
             settings = _with_instruction_of(labelled, settings)
@@ -275,8 +273,9 @@ class GateConditions:
     def _why_another_wording(
         self, item: Item, imported_wordings: Sequence[Sequence[str]]
     ) -> str | None:
-        is_comparable = self.wordings and item.prompt  # Either is empty if it is unknown.
-        if not is_comparable or self._has_the_wording(item, imported_wordings):
+        if not self.wordings or not item.prompt:  # One side is unknown, so we cannot compare.
+            return None
+        if self._has_the_wording(item, imported_wordings):
             return None
         return "it answers a prompt in another wording than gate.prompt(question) gives"
 

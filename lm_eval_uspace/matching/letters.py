@@ -28,17 +28,25 @@ LETTERS = string.ascii_uppercase
 _LONE_LETTER = re.compile(r"\(?[A-Za-z]\)?\.?")
 # A line that starts with an option: "B. ", "(B) " or "- B: ".
 _OPTION_LINE = re.compile(r"^(?:- )?\(?[A-Z][.):] ", re.MULTILINE)
-# A capital in brackets, such as "(B)". Parts of a formula, as in "P(A)" or "(B)^2", do not match.
-_BRACKETED_CAPITAL = re.compile(r"(?<![A-Za-z0-9_^}\])])\(([A-Z])\)(?![A-Za-z0-9^_/])")
-# A unit's name just before its symbol: "joules " in "joules (J)".
+# A capital in brackets, such as "(B)".
+_BRACKETED_CAPITAL = re.compile(
+    r"(?<![A-Za-z0-9_^}\])])"  # Not attached to a formula on its left, as in "P(A)".
+    r"\(([A-Z])\)"
+    r"(?![A-Za-z0-9^_/])"  # Not attached to a formula on its right, as in "(B)^2".
+)
+# A unit's name just before its symbol: "joules " in "joules (J)". The list has only units with the
+# symbols A to J, which are the letters of an item with up to ten options.
 _UNIT_BEFORE = re.compile(
     r"\b(?:amp(?:ere)?|bel|celsius|coulomb|fahrenheit|farad|gauss|henr(?:y|ie)|joule)s? $"
 )
 # A text that ends in none of these characters is assumed to be cut off. The last two are the
 # Chinese and the Devanagari full stop.
 _FINAL_PUNCTUATION = (".", ")", "!", '"', "。", "\u0964")
-# The end of a sentence or of the searched text. The full stop in "B. Paris" does not match.
-_SENTENCE_END = re.compile(r"(?<!\b[A-Z])[.!?](?=\s|$)|[。\n]|$")
+_SENTENCE_END = re.compile(
+    r"(?<!\b[A-Z])[.!?](?=\s|$)"  # Final punctuation, but not after a lone capital: "B. Paris".
+    r"|[。\n]"  # A Chinese full stop, or a line break.
+    r"|$"  # The end of the searched text.
+)
 # The end of a clause. A negation in a later clause does not rule out a letter in brackets. For
 # example, "(B), since it is not hot" still chooses B.
 _CLAUSE_END = re.compile(r"[,;]| (?:since|because|as|but) ")

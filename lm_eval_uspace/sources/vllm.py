@@ -168,9 +168,10 @@ class VllmSource(LocalSource):
         requests = next_requests(jobs)  # Maps each unfinished job to its request for vLLM.
         while requests:
             self.recorder.unload()  # Free the GPU for vLLM.
-            n_already_generated = sum(len(request["tokens"]) for request in requests.values())
-            monitor.progress_bar(len(requests), is_fresh=n_already_generated == 0)
-            unanswered = set(run_child(self._plan(requests, sampling), requests, monitor))
+            continues_any_answer = any(request["tokens"] for request in requests.values())
+            monitor.progress_bar(len(requests), is_fresh=not continues_any_answer)
+            plan = self._plan(requests, sampling)
+            unanswered = set(run_child(plan, requests, monitor))
             self._store_vllm_args()
             # The jobs that stopped at `think_budget` go into another round. A job for which vLLM
             # gave nothing is dropped, since it could otherwise be requested forever.
@@ -178,7 +179,7 @@ class VllmSource(LocalSource):
         for job in jobs:
             transcript = stashed_transcript(job)  # All of the answer's tokens so far.
             if transcript.finish:  # Why the answer ended, such as "stop". None if it has not ended.
-                # The job may already hold the first tokens, from an earlier run.
+                # `job.tokens` is empty, unless the job continues the tokens of a sibling run.
                 new_tokens = transcript.tokens[len(job.tokens) :]
                 job.push_all(new_tokens)
                 job.finish = transcript.finish

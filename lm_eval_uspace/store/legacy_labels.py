@@ -89,8 +89,12 @@ class _Answer(NamedTuple):
     """The run, cell and item under which the answer is stored."""
     golds_hash: str
     """The hash of the golds that a file of format 3 stores as "golds", or "" if there are none."""
-    is_plain: bool
-    """Whether it has no system instruction, no user's wording and no lost earlier messages."""
+    is_bare_question: bool
+    """Whether the model is known to have been given only the question.
+
+    This is False under a system instruction or a user's wording. It is also False if the request
+    may have had earlier messages that an old release did not store.
+    """
     earliest_time: float
     """A POSIX time before which the answer surely did not exist."""
 
@@ -162,8 +166,8 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
         is_certain = len(keys) == 1 and not is_doubtful
     else:
         # The original is gone, for example because the user deleted its run. We trust a copy only
-        # if no instruction or lost message can have changed the meaning of the question.
-        is_certain = len(keys) == 1 and candidates[0].is_plain
+        # if nothing else in the prompt can have changed the meaning of the question.
+        is_certain = len(keys) == 1 and candidates[0].is_bare_question
 
     record = copies[0].record  # All copies have the same values for the fields below.
     fields = {
@@ -251,6 +255,8 @@ def _find_doubtful_paths(files: list[_OldFile]) -> set[Path]:
     for burst in bursts:
         if len(burst) == 1:  # The bug always wrote an extra label before the intended one.
             continue
+        # A line gets one label for each cell that holds its answer, so a burst can have more than
+        # two. The order then identifies only the two ends, and the labels between them are kept.
         suspect, intended = burst[0], burst[-1]
         # The extra label is harmless if it applies to the same answers as the intended one.
         if _answer_keys(suspect) != _answer_keys(intended):
@@ -294,7 +300,7 @@ def _format_3_files(folder: Path) -> list[_OldFile]:
     """Return a run folder's labels of format 3, each with the answers that it matches."""
     files_by_stem = {}
     for path, record in _records(folder, _FORMAT_3_FILES):
-        texts_hash, _, _ = path.stem.partition("-")
+        texts_hash, _hyphen, _wording_hash = path.stem.partition("-")
         files_by_stem[path.stem] = _OldFile(path, record, texts_hash, answers=[])
     if not files_by_stem:
         return []
@@ -334,8 +340,6 @@ def _records(folder: Path, pattern: str) -> Iterator[tuple[Path, Json]]:
 
 def _answer(cell: Cell, trace: Trace, earliest_time: float) -> _Answer:
     golds = trace.item.golds
-    # Messages are *lost* if the model may have seen them, but an old release did not store them.
-    has_lost_messages = trace.item.has_lost_messages
     # `instructions_of` returns a tuple whose fields are all empty if there was neither a system
     # instruction nor a wording that the user chose.
     has_instructions = any(instructions_of(cell, trace.item))
@@ -345,7 +349,7 @@ def _answer(cell: Cell, trace: Trace, earliest_time: float) -> _Answer:
         gold_key=gold_key(cell, trace),
         place=Place.from_trace(cell, trace),
         golds_hash=digest(golds)[:12] if golds else "",
-        is_plain=not (has_lost_messages or has_instructions),
+        is_bare_question=not (trace.item.has_lost_messages or has_instructions),
         earliest_time=earliest_time,
     )
 

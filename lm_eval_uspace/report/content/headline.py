@@ -117,13 +117,15 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
     else:
         questions = [KeyQuestion(BEST_QUESTION, CANNOT_BE_SAID, [_why_no_ranking(scope)])]
     ulens_against_length = analysis.against_length.get(scope)  # None if the scope lacks U-Lens.
-    # U-Lens gets a question of its own, unless the lead already compares it with length.
+    # Show U-Lens against length once: either as the lead, or as a question.
     if ulens_against_length and ulens_against_length is not lead:
         questions.append(_beats_length_question(ulens_against_length))
-    # The best score gets a question too, whatever the lead is. But if U-Lens is the best score, the
-    # ranking may hold the same comparison as above, which must not be shown twice.
-    if ranking and ranking.against_length is not ulens_against_length:
-        questions.append(_beats_length_question(ranking.against_length))
+    if ranking:
+        best_against_length = ranking.against_length
+        # These are the same object if U-Lens ranks first and the ranking left out no answer.
+        is_already_shown = best_against_length is ulens_against_length
+        if not is_already_shown:
+            questions.append(_beats_length_question(best_against_length))
     questions.append(trust_question(scope, analysis))
 
     is_mean_of_models = scope in analysis.layout.across_models
@@ -233,12 +235,7 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
         )
     # Fitted scores are not ranked, because they need graded answers to train on. The best of them
     # is still mentioned if its metric exceeds that of the best ranked score.
-    better_fitted = {}
-    for name in fitted_names(ranked_scope.cells):
-        fitted = ranked_scope.estimate(name, metric)
-        covers_all_cells = fitted.n_cells == len(ranked_scope.cells)
-        if covers_all_cells and fitted.value > best.value:
-            better_fitted[name] = fitted.value
+    better_fitted = _fitted_scores_above(best.value, ranked_scope, metric)
     if better_fitted:
         best_fitted = max(better_fitted, key=lambda name: better_fitted[name])
         value = percent(better_fitted[best_fitted])
@@ -246,6 +243,17 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
             f"{score_title(best_fitted)} reaches {value}, but must be trained on graded answers."
         )
     return KeyQuestion(BEST_QUESTION, short_answer, sentences)
+
+
+def _fitted_scores_above(threshold: float, scope: Scope, metric: str) -> dict[str, float]:
+    """Return the metric of each fitted score that covers all cells and exceeds `threshold`."""
+    values = {}
+    for name in fitted_names(scope.cells):
+        estimate = scope.estimate(name, metric)
+        covers_all_cells = estimate.n_cells == len(scope.cells)
+        if covers_all_cells and estimate.value > threshold:
+            values[name] = estimate.value
+    return values
 
 
 def _beats_length_question(comparison: ScoreComparison) -> KeyQuestion:

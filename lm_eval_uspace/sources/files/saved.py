@@ -148,10 +148,10 @@ class SavedAnswers:
         answer = replace(answer, item=replace(answer.item, id=spooled.item_id))
         if self.trusts_zeros:
             answer = replace(answer, completion=answer.completion.with_zeros_trusted())
-        # A system message that holds a question's passage belongs in the item. One that is the
-        # run's instruction belongs in the request's settings.
-        has_task_items = bool(self.task.items)
-        return place_system_message(answer, self.system_message_use, has_task=has_task_items)
+        # The item came either from the task, or from the request's own messages. In the second case
+        # it includes the system message, which is taken out if it is the run's instruction.
+        item_is_from_task = bool(self.task.items)
+        return place_system_message(answer, self.system_message_use, has_task=item_is_from_task)
 
     def item_batches(self, answers: Iterable[SpooledAnswer]) -> Iterator[list[Item]]:
         """Yield the items of these answers, in lists that each fit in memory."""
