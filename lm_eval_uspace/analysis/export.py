@@ -64,7 +64,9 @@ def load_answers(
     if has_whole_lengths:
         frame["length"] = frame["length"].astype(np.int64)
 
-    frame = _with_texts(frame, table)
+    # The readable question takes the column "question", and any keys move to "question_key".
+    frame = frame.drop(columns="question", errors="ignore")
+    _add_texts(frame, table)
     has_question_keys = (table.rows[columns.QUESTION] != "").any()
     if has_question_keys:
         frame[columns.QUESTION_KEY] = _question_keys(table)
@@ -83,13 +85,12 @@ def _stored_answers(table: AnswerTable) -> list[StoredAnswer | None]:
     return list(table.rows[columns.STORED_ANSWER])
 
 
-def _with_texts(frame: pd.DataFrame, table: AnswerTable) -> pd.DataFrame:
-    """Return items.csv's rows with the readable `TEXT_COLUMNS` in place of any question keys.
+def _add_texts(frame: pd.DataFrame, table: AnswerTable) -> None:
+    """Add the readable `TEXT_COLUMNS` to `frame`, which has one row for each row of `table`.
 
     A row from a run folder has all three texts. A row from a score table has at most the question,
     which is recovered from its question key.
     """
-    frame = frame.drop(columns=columns.QUESTION, errors="ignore")
     stored = _stored_answers(table)
     if any(stored):
         no_texts = (None,) * len(TEXT_COLUMNS)
@@ -99,7 +100,6 @@ def _with_texts(frame: pd.DataFrame, table: AnswerTable) -> pd.DataFrame:
         question_keys = cell.questions  # None if the cell's questions are unknown.
         if question_keys and cell.info.question_form == "text":
             frame.loc[cell.rows.index, "question"] = _question_texts(cell.task, question_keys)
-    return frame
 
 
 def items_frame(table: AnswerTable) -> pd.DataFrame:
@@ -120,7 +120,7 @@ def items_frame(table: AnswerTable) -> pd.DataFrame:
         exported[name] = rows[columns.score_column(name)]
     if (rows[columns.PREDICTION] != "").any():
         exported[columns.PREDICTION] = rows[columns.PREDICTION]
-    # These optional columns hold each basis direction's share of the doubt at the read-out.
+    # `DOUBT_SHARES` has a column for each category of doubt, with its share at the read-out.
     exported |= {name: rows[name] for name in columns.DOUBT_SHARES if name in rows}
     if rows[columns.FORCED].any():
         exported[columns.FORCED] = rows[columns.FORCED].astype(float).where(has_answer)

@@ -103,17 +103,16 @@ class _Phrase:
             if singular in text.lower_case_words:
                 last_forms.append(singular)
         forms = [[*self.head, last] for last in last_forms]
-        # A compound may be spaced differently: "sea horse" matches "seahorse", and the reverse.
+        # A compound such as "sea horse" or "seahorse" may be spaced differently in the text.
         compounds = {compound for compound in map("".join, forms) if compound.isalpha()}
         n_phrase_words = len(self.head) + 1
         longest_run = n_phrase_words + 1  # The text may split one word of the phrase in two.
 
         first_letter = self.prefix[0]
         starts = [index for index, word in enumerate(text_words) if word[:1] == first_letter]
-        # Try each run of words from such a start. `text_words` has an empty word at each end as
-        # padding, which no run may include.
+        end_of_text = len(text_words) - 1  # The last word is the padding "".
         for start in starts:
-            last_end = min(start + longest_run, len(text_words) - 1)
+            last_end = min(start + longest_run, end_of_text)
             for end in range(start + 1, last_end + 1):
                 run = text_words[start:end]
                 is_compound = "".join(run) in compounds and not self._may_join_by_chance(run)
@@ -121,12 +120,13 @@ class _Phrase:
                     yield text_words[start - 1], text_words[end]
 
     def _may_join_by_chance(self, run: list[str]) -> bool:
-        """Return whether a match that ignores spaces may be a coincidence of short words.
-
-        The gold "to go" must not match the text "Togo", nor the gold "Togo" the text "to go". Only
-        the gold's last word may be short, so that the gold "tae kwon do" matches "taekwondo".
-        """
-        return any(len(word) < _LEAST_COMPOUND_PART for word in [*self.head, *run])
+        """Return whether a match that ignores spaces may be a coincidence of short words."""
+        # The text "to go" must not match the gold "Togo".
+        if any(len(word) < _LEAST_COMPOUND_PART for word in run):
+            return True
+        # The text "Togo" must not match the gold "to go". The gold's last word is not checked, so
+        # that the text "taekwondo" still matches the gold "tae kwon do".
+        return any(len(word) < _LEAST_COMPOUND_PART for word in self.head)
 
     def _korean_occurrences(self, text_words: list[str]) -> Iterator[Neighbours]:
         """Yield each occurrence of a phrase that ends in Hangul, and so may have an ending.

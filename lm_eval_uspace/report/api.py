@@ -24,8 +24,8 @@ from lm_eval_uspace.report.write.text import terminal_report
 from lm_eval_uspace.utils.console import enable_log_output
 from lm_eval_uspace.utils.errors import UspaceError
 
-# These columns hold text. `_with_numeric_columns` must know them by name, because a column that is
-# None in every row would look numeric. That function has a separate rule for converting "seed".
+# The columns that hold text. They are listed by name, because a text column that is None in every
+# row would otherwise be taken for a numeric one.
 _TEXT_COLUMNS = {"model", "task", "seed", "id", "score", "control", "metric", "note", "reason"}
 
 
@@ -48,10 +48,10 @@ def analyze(data: Any, **options: Any) -> "Report":
     """
     # Lets the package's log messages reach the user, as they do on the command line.
     enable_log_output()
+    entries = data if isinstance(data, list | tuple) else [data]
+    if not entries:
+        raise UspaceError('Pass at least one run folder or table, such as "uspace_runs".')
     inputs: list[Path | pd.DataFrame] = []
-    # An empty list is wrapped too. The loop then passes it to `as_paths`, which raises an error.
-    is_nonempty_list = isinstance(data, list | tuple) and len(data) > 0
-    entries = data if is_nonempty_list else [data]
     for entry in entries:
         if isinstance(entry, pd.DataFrame):
             inputs.append(entry)

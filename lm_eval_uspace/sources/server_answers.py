@@ -119,9 +119,10 @@ class ServerAnswers:
         is_baseline_sample = first.sample is not None
         if is_baseline_sample:  # Only a run's own answers are checked.
             return False
-        # Stopping saves money only if some requests are still unsent. The run would stop after
-        # `MAX_UNUSABLE_FROM_SERVER` answers, when up to `num_concurrent` more are already sent.
-        return len(to_send) >= MAX_UNUSABLE_FROM_SERVER + self.builder.server.num_concurrent
+        # The run would stop after `MAX_UNUSABLE_FROM_SERVER` answers, when up to `num_concurrent`
+        # more requests are already sent. With fewer requests than that, stopping saves no money.
+        sent_before_stop = MAX_UNUSABLE_FROM_SERVER + self.builder.server.num_concurrent
+        return len(to_send) >= sent_before_stop
 
     def _check_usable(
         self,
@@ -188,9 +189,13 @@ class ServerAnswers:
                 "could end the text during the thinking, which would then be taken for the answer. "
                 "Add thinking=True to --model_args."
             )
-        # The default budget is small if the server's `traits` failed to detect this thinking.
         hit_budget = completion.finish == "length"
-        if hit_budget and not self.builder.traits.thinks:
+        if not hit_budget:
+            return
+        # If the trial requests detected the thinking, the run already has a thinking model's
+        # default budget and sampling, and the advice below would not help.
+        was_thinking_detected = self.builder.traits.thinks
+        if not was_thinking_detected:
             self.log.warning(
                 "This model thinks, and an answer hit the budget. Add thinking=True to "
                 "--model_args for a thinking model's budget and sampling, or set max_gen_toks."

@@ -152,26 +152,33 @@ class RunFolder:
     @cached_property
     def origin(self) -> AnswerOrigin:
         """The model and settings that produced this run's answers, for a gate to check."""
-        # `served_model` is the model's name as its server reports it, or "" if that is unknown.
-        served_model = self.manifest.get("server", {}).get("served_model", "")
+        return AnswerOrigin(
+            model=self.model,
+            settings=self.settings,
+            served_model=self._served_model(),
+            requests=self._complete_request_values(),
+        )
+
+    def _served_model(self) -> str:
+        """Return the model's name as its server reports it, or "" if that is unknown."""
+        served_model: str = self.manifest.get("server", {}).get("served_model", "")
         source_info = self.settings.engine  # The source's name and options, if recorded.
         if source_info and self.settings.imported_from == COMPLETION_IMPORT:
             # An import of chat completions stores the served model in the source's options instead.
             served_model = source_info.options["model"]
-        # For imported answers, `requests` lists the values that each setting had, such as the
-        # temperatures [0, 0.7]. A list that is longer than `MAX_REQUEST_VALUES` may have been cut
-        # short when it was stored. We take such a setting to vary freely, and leave it out.
-        request_values = {
+        return served_model
+
+    def _complete_request_values(self) -> dict[str, list]:
+        """Return the values that each setting had in imported requests, such as [0, 0.7].
+
+        The manifest stops recording a setting's values once it has `MAX_REQUEST_VALUES + 1` of
+        them. Such a setting is left out, because its list may be incomplete.
+        """
+        return {
             name: values
             for name, values in self.manifest.get("requests", {}).items()
             if len(values) <= MAX_REQUEST_VALUES
         }
-        return AnswerOrigin(
-            model=self.model,
-            settings=self.settings,
-            served_model=served_model,
-            requests=request_values,
-        )
 
     def differences(self, settings: RunSettings, *, tokens_only: bool = False) -> list[str]:
         """Return the names of the settings in which this run differs from `settings`.

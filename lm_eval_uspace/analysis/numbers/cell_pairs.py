@@ -116,14 +116,15 @@ def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) ->
     known_cuts: dict[tuple[ScoredCell, bytes], ScoredCell] = {}
 
     def cut(cell: ScoredCell, other: ScoredCell) -> ScoredCell:
-        """Cut `cell` to the items that it shares with `other`.
+        """Cut `cell` to the items that it shares with `other`."""
+        is_partly_labelled = cell.unsampled.any() or other.unsampled.any()
+        if is_partly_labelled:
+            sampled_cell, sampled_other = on_shared_sample([cell, other])
+            return _cut_to_shared(sampled_cell, sampled_other, task)
 
-        An equal, earlier cut of the same cell is reused, so that it is later resampled only once.
-        """
-        # Partly labelled cells are replaced by copies that are restricted to one sample of items.
-        sampled_cell, sampled_other = on_shared_sample([cell, other])
-        cut_cell = _cut_to_shared(sampled_cell, sampled_other, task)
-        key = (sampled_cell, _cut_key(cut_cell))  # Cells are hashed by identity.
+        cut_cell = _cut_to_shared(cell, other, task)
+        # Reuse an equal, earlier cut of this cell, so that the cut is later resampled only once.
+        key = (cell, _cut_key(cut_cell))
         if key not in known_cuts:
             known_cuts[key] = cut_cell
         return known_cuts[key]
@@ -155,10 +156,10 @@ def _answer_pattern(cell: ScoredCell) -> Hashable:
     All cells with the same key lead to the same cut of the other model's cell.
     """
     class_masks = [cell.scored, cell.failed, cell.undecided, cell.unsampled]
-    # `on_shared_sample` keeps an item only if each of its answers has a label or has failed. That
-    # includes failed answers outside the labelled sample, which `cell.failed` does not mark.
-    has_failure_status = cell.rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()
-    masks = [*class_masks, has_failure_status]
+    # The sample that `on_shared_sample` draws also depends on which answers need no label. The
+    # classes do not show that, since "unsampled" covers both truncated and finished answers.
+    needs_no_label = cell.rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()
+    masks = [*class_masks, needs_no_label]
     masks += [np.isnan(values) for values in cell.scores.values()]
     questions = cell.questions or ()  # `cell.questions` is None if the input has no questions.
     items = (tuple(cell.matched_ids), tuple(questions))

@@ -28,10 +28,10 @@ from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.verdicts import (
     CountingWay,
     deciding_answers,
-    depends_on,
     other_ways,
     why_too_few_for_verdict,
 )
+from lm_eval_uspace.analysis.numbers.verdicts import depends_on as verdict_depending_on
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.stats.intervals import (
     Comparison,
@@ -242,7 +242,7 @@ def _check_other_ways(
         # The groups of answers that change the verdict, such as ["truncated"]. Empty if none does.
         groups = deciding_answers(cells, result.verdict, verdicts)
         if groups:
-            result = replace(result, verdict=depends_on(groups))
+            result = replace(result, verdict=verdict_depending_on(groups))
         settled.append(replace(comparison, result=result, other_results=others, depends_on=groups))
     return settled
 
@@ -309,14 +309,11 @@ def _worst_case_values(cell: ScoredCell, newly_scored: np.ndarray, recheck: _Rec
 
 
 def _values_to_measure(cell: ScoredCell, score: str, metric: str) -> Floats:
-    """Return a score's *aligned* values if it has any for this metric, and else its own values.
+    """Return the values from which a score's metric is computed.
 
-    Only a fitted score that is not clearly better than chance has aligned values. They are free of
-    the offsets between its cross-validation folds, which can push such a score's AUROC below 0.5.
-
-    `Resampler.score_series` makes the same choice, and the two must agree.
+    These are usually the score's own values. Some fitted scores also have *aligned* values, which
+    are corrected for a bias from cross-validation and are used instead. A recheck must choose as
+    `Resampler.score_series` does, since that function measured the comparison being rechecked.
     """
-    # A controlled metric compares answers of similar length, so it needs the offsets removed at
-    # every length, and not just on average.
     aligned = cell.aligned_column(score, controlled=is_controlled(metric))
     return cell.scores[score] if aligned is None else aligned

@@ -126,7 +126,7 @@ def grading_notes(analysis: Analysis) -> Iterator[str]:
     """Yield the report's notes on who gave the verdicts, and on which verdicts are missing."""
     facts_of: dict[ScoredCell, RunFacts] = dict(analysis.table.run_folder_cells())
     run_cells = list(facts_of)
-    our_task_cells = [cell for cell, facts in facts_of.items() if not facts.cell.items.is_builtin]
+    our_task_cells = [cell for cell, facts in facts_of.items() if _is_our_task(facts)]
     # `RULES` holds the string rules and the judge. Any other rule is a built-in task's metric.
     graded_by_our_rule = [cell for cell in run_cells if cell.info.rule in RULES]
     graded_by_task_metric = {
@@ -134,9 +134,9 @@ def grading_notes(analysis: Analysis) -> Iterator[str]:
     }
 
     # A phrase such as "the careful rule, as the runs recorded". Empty unless a run has our tasks.
-    grading = analysis.inputs.grading
-    if grading:
-        yield f"Answers are graded by {grading}. {_string_rule_disagreement(our_task_cells)}"
+    graded_by = analysis.inputs.grading
+    if graded_by:
+        yield f"Answers are graded by {graded_by}. {_string_rule_disagreement(our_task_cells)}"
     yield from _grader_problem_notes(our_task_cells)
     for task_cells in group_by(our_task_cells, lambda cell: (cell.model, cell.task)).values():
         yield from _echo_notes(task_cells)
@@ -145,6 +145,12 @@ def grading_notes(analysis: Analysis) -> Iterator[str]:
     yield from _task_verdict_notes(graded_by_task_metric)
     for cell in graded_by_our_rule:
         yield from _ungraded_notes(cell)
+
+
+def _is_our_task(facts: RunFacts) -> bool:
+    """Return whether the facts describe one of our tasks, as opposed to a built-in task."""
+    stored_cell = facts.cell
+    return not stored_cell.items.is_builtin
 
 
 def _used_verdicts(cell: ScoredCell) -> list[Verdict]:
@@ -310,8 +316,8 @@ def _task_verdict_notes(facts_of: dict[ScoredCell, RunFacts]) -> Iterator[str]:
     for cell in cells:
         n_ungraded = int((cell.status == UNGRADED).sum())
         stored_cell = facts_of[cell].cell
-        # If the task has stored its metrics' values and there is still no rule, then no metric is
-        # 0 or 1 on every item.
+        # The task's own grading stores its metrics' values. If they are stored and there is still
+        # no rule, then no metric is 0 or 1 on every item.
         has_no_binary_metric = not _has_rule(cell) and stored_cell.records(TASK_VERDICTS_KIND)
         if has_no_binary_metric:
             yield f"{cell.name} has no AUROC: {NO_BINARY_METRIC_MESSAGE}"

@@ -69,7 +69,10 @@ class ServerTraits:
         return self.neutral is not None
 
     def request_fields(self, thinking: bool | None) -> Json | None:
-        """Return the `neutral` fields and the thinking switch, or None for an unprobed server."""
+        """Return the value for a new run's setting `GenerationSettings.request_fields`.
+
+        It holds the `neutral` fields and the thinking switch, or is None for an unprobed server.
+        """
         if self.neutral is None:
             return None
         return self.neutral | self.switch_fields(thinking)
@@ -82,10 +85,10 @@ class ServerTraits:
         return THINKING_SWITCHES[self.switch][bool(thinking)] if self.switch else {}
 
     def servers_own(self, sampling: Sampling) -> list[str] | None:
-        """Return the sampling options for which the server's own value applies, or None if none.
+        """Return the value for a new run's setting `GenerationSettings.servers_own`.
 
-        These are the options that the server refuses or ignores, except for the cut-offs in a
-        greedy run. The result is stored as the setting `GenerationSettings.servers_own`.
+        It lists the sampling options that keep the *server's own* value, because the server refuses
+        or ignores ours. A greedy run's cut-offs are not listed. An empty list becomes None.
         """
         uncontrolled = set(self.refused) | set(self.ignored)
         # The repetition penalty is sent under two names: `repetition_penalty`, and llama.cpp's
@@ -99,7 +102,7 @@ class ServerTraits:
         return names or None
 
     def fields(self, generation: GenerationSettings, budget: int, more: Json) -> Json:
-        """Combine a run's settings and a budget into the fields of one request.
+        """Build the fields of one request, from a run's stored settings and a budget.
 
         Fields that the server refuses are left out.
 
@@ -108,12 +111,11 @@ class ServerTraits:
             budget: The most tokens to generate.
             more: Further request fields, which override all the others.
         """
-        stored_fields = generation.request_fields or {}
-        # `min_p` and the penalties are not set here, because `stored_fields` turns them off.
+        neutral_and_switch = generation.request_fields or {}
         sampling = {"temperature": generation.temperature, "top_p": generation.top_p}
         if generation.top_k:  # 0 means that the option is off.
             sampling["top_k"] = generation.top_k
-        merged = merged_fields({self.budget_field: budget}, stored_fields, sampling, more)
+        merged = merged_fields({self.budget_field: budget}, neutral_and_switch, sampling, more)
         return self.without_refused(merged)
 
     def without_refused(self, fields: Json) -> Json:
