@@ -152,8 +152,8 @@ class UspaceLM(LM):
         by_settings = group_by(
             requests, lambda request: digest([request.gen_kwargs, request.system])
         )
-        for same_settings in by_settings.values():
-            answers.update(self._answer_together(same_settings))
+        for request_group in by_settings.values():
+            answers.update(self._answer_together(request_group))
         return [answers[request.task_name, request.item.id] for request in requests]
 
     def _answer_together(
@@ -238,7 +238,8 @@ class UspaceLM(LM):
         lm-eval lists all requests of one task before those of the next. Tasks with the same
         settings share a run folder, and are generated together.
         """
-        # `request.recording` wraps the request's task. List each task once, in order.
+        # `BuiltinTaskRecording` wraps one task, and attaches itself to each of the task's requests
+        # as the attribute `recording`. List each task once, in order.
         tasks: list[BuiltinTaskRecording] = list(
             dict.fromkeys(request.recording for request in requests)
         )
@@ -270,8 +271,9 @@ class UspaceLM(LM):
             seeded_tasks += [(items, sample_seed(self.seed, n)) for n in range(task.repeats)]
         cells_by_task = group_by(self._fill_cells(setup, seeded_tasks), lambda cell: cell.task)
         for task in tasks:
+            item_ids = task.requests.keys()
             for cell in cells_by_task[task.name]:
-                answers = {item_id: cell.read(item_id).answer for item_id in task.requests}
+                answers = {item_id: cell.read(item_id).answer for item_id in item_ids}
                 task.samples.append(RecordedSample(cell, answers))
 
     def builtin_setup(self, task: BuiltinTaskRecording) -> Setup:
@@ -298,9 +300,10 @@ class UspaceLM(LM):
         settings = normalize_gen_kwargs(gen_kwargs, LM_EVAL_BUDGET)
         unsupported = set(settings) - set(SUPPORTED_SETTINGS)
         if unsupported:
+            first_unsupported = min(unsupported)
             raise UspaceError(
                 f"A task cannot run on uspace-{self.source_name}: its generation setting "
-                f"{min(unsupported)} is not sent to a server. Use uspace-hf for it."
+                f"{first_unsupported} is not sent to a server. Use uspace-hf for it."
             )
         return None
 

@@ -22,9 +22,11 @@ _MATRIX = re.compile(r"\\begin\{(?P<name>[pb]matrix)\}(?P<entries>.*)\\end\{(?P=
 
 # Details that the parser drops, so we compare them ourselves. Each pattern captures one detail.
 _DROPPED_DETAILS = (
-    # A number's base: the 2 of 101_2, 101_{2} or 101_{(2)}. The number must not follow a letter or
-    # an opening brace, so x1_2 does not match.
-    re.compile(r"(?<![\w{])\d+_\{?\(?(\d+)"),
+    # A number's base.
+    re.compile(
+        r"(?<![\w{])\d+"  # The number, such as 101, but not the 1 in x1_2 or in x_{1_2}.
+        r"_\{?\(?(\d+)"  # The base: the 2 of _2, _{2} or _{(2)}.
+    ),
     # A time of day, such as 10:30 but not 10:30:15. The parser reads ":" as division, and so would
     # find 10:30 equal to 5:15.
     re.compile(r"^([012]?\d:[0-5]\d)(?![\d:])"),
@@ -52,10 +54,12 @@ _DESCRIBED_VARIABLE = re.compile(rf"[A-Za-z]\\? ?{TEXT_COMMAND}")
 # Words that add nothing to such a description: "n must be any even number" is "n is even".
 _FILLER_WORDS = {"any", "all", "must", "number", "integer"}
 
+# A plain space, or one of LaTeX's spaces: "\ ", "\," or "~".
+_LATEX_SPACE = r"(?:\\?\s|\\,|~)"
 # Signs that an expression's last letters are a unit, and not variables.
 _SIGN_OF_UNIT = re.compile(
     r"\\(?:text|mathrm|mbox)"  # 5 \text{ m}
-    r"|^[-\d.,/]+(?:\\?\s|\\,|~)+[A-Za-z]"  # A number, any kind of space, a letter: 5 m or 5\ m
+    rf"|^[-\d.,/]+{_LATEX_SPACE}+[A-Za-z]"  # A number, a space and a letter: 5 m
     r"|[a-z]{4}$"  # 5metres (four letters in a row are taken for a word)
     r"|\d[ck]m\b"  # 5km
 )

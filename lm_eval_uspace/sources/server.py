@@ -43,13 +43,13 @@ from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.redaction import HIDDEN_PREFIX
 
-# Options such as `temperature` can be given in `--model_args` as well as in `--gen_kwargs`. The
-# value in `--model_args` is then the default.
-_GENERATION_ARGS = set(GEN_KWARGS_KEYS) & set(OPTION_NAMES)
-# The names of the settings that a server's run stores. `model_fields` is pydantic's dict of fields.
+# A server takes three groups of keys in `--model_args`:
+# 1. `CLIENT_ARGS`, which configure the HTTP client, such as `base_url`.
+# 2. The settings that a run stores, such as `top_logprobs`.
 _SETTING_NAMES = set(ServerSettings.model_fields)
-# Every model argument that a server takes. `CLIENT_ARGS` are those of the HTTP client, such as
-# `base_url`. The field `name` of `ServerSettings` is always "api", so users cannot set it.
+# 3. The fields of `ModelOptions` that are defaults for `--gen_kwargs`, such as `temperature`.
+_GENERATION_ARGS = set(OPTION_NAMES) & set(GEN_KWARGS_KEYS)
+# The setting `name` is always "api", so users cannot set it.
 _ALL_SERVER_ARGS = {*CLIENT_ARGS, *_SETTING_NAMES, *_GENERATION_ARGS} - {"name"}
 # lm-eval adds these arguments for every model, so they are accepted even without a replay.
 _FROM_LM_EVAL = ("batch_size", "max_batch_size", "device", "trust_remote_code")
@@ -106,8 +106,9 @@ class ServerSource(CompletionSource):
         from lm_eval_uspace.sources.chat.replayed_source import ReplayedSource
         from lm_eval_uspace.sources.recorder import Recorder
 
-        # The server and the local weights both need some arguments, such as `thinking`.
-        shared_args = _pick(args, _SETTING_NAMES.intersection(OPTION_NAMES))
+        # Some of the server's settings, such as `thinking`, are options of the local weights too.
+        server_settings = _pick(args, _SETTING_NAMES)
+        shared_args = _pick(server_settings, OPTION_NAMES)
         return ReplayedSource(source, Recorder(replay, **other_args, **shared_args))
 
     @classmethod
@@ -190,7 +191,7 @@ class ServerSource(CompletionSource):
         return Setup(generation, system)
 
     def facts(self, setup: Setup) -> dict[str, str]:
-        """Describe the server and what the probe found, for the terminal."""
+        """Describe the server and what trial requests found out about it, for the terminal."""
         generation = setup.generation
         traits = self.traits
         thinking = "yes" if traits.thinks else "no"
@@ -203,10 +204,10 @@ class ServerSource(CompletionSource):
         logprobs = (
             "none" if self.engine.top_logprobs is None else "for every token, the thinking included"
         )
-        # Log-probabilities are usable only if they are *raw*: not scaled by the temperature. A run
-        # tests this later, with extra requests. `uspace check` starts no run, so it tests it now.
-        has_runs_folder = self.root is not None  # False in `uspace check`.
-        if not has_runs_folder:
+        is_check_command = self.root is None  # `uspace check` sets no folder for runs.
+        if is_check_command:
+            # Send trial requests to find out whether the log-probabilities are *raw*: not scaled by
+            # the temperature. A run postpones this test until it requests answers.
             why_not_raw = self._requests.checks.why_logprobs_not_raw(generation.sampling)
             logprobs = why_not_raw or logprobs
         if not traits.was_probed:  # For example, the server refused every probing request.

@@ -118,7 +118,7 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
                 continue
             by_cell = {cell: series[cell][key] for cell in cells}
             task_means = [_mean_over_pairs(pairs_by_task[task], by_cell) for task in tasks]
-            first_series, second_series = np.mean(task_means, axis=0)
+            first_series, second_series = np.mean(task_means, axis=0)  # Each is [1 + resamples].
             n_items = _count_items(cells, key, row_values)
             gap = percentile_interval(first_series - second_series, LEVEL, n_items)
             gap = _adjust_for_few_answers(gap, key, all_pairs, row_values)
@@ -174,22 +174,21 @@ def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:
         cell: A cell that `pair_cells_by_task` has cut to the items that both models share.
         has_undecided: Whether any compared cell, not only this one, has an undecided answer.
     """
-    # The cut sets these masks from both models' answers, so that both average the same items.
-    both_scored = cell.scored
-    both_finished = cell.rows[BOTH_FINISHED]
+    # Each mask describes both models' answers to an item, so that both average the same items.
+    both_scored = cell.scored  # Pairing leaves an answer scored only if the other model's is too.
+    neither_failed = cell.rows[BOTH_FINISHED]
     either_undecided = cell.rows[ANY_UNDECIDED]
 
-    # `wrong` describes this cell's own answers, and is also True where there is no verdict.
-    right = (~cell.wrong).astype(np.float64)
+    right = (~cell.wrong).astype(np.float64)  # 1 if this cell's own answer is right, and else 0.
     values = {
         "acc": np.where(both_scored, right, np.nan),
         "acc_all": np.where(either_undecided, np.nan, right),
         MEAN_LENGTH: cell.length,
     }
     if has_undecided:
-        right_or_undecided = right + cell.undecided
-        values[UNDECIDED_WRONG] = np.where(both_finished, right, np.nan)
-        values[UNDECIDED_RIGHT] = np.where(both_finished, right_or_undecided, np.nan)
+        right_or_undecided = right + cell.undecided  # `right` is 0 for an undecided answer.
+        values[UNDECIDED_WRONG] = np.where(neither_failed, right, np.nan)
+        values[UNDECIDED_RIGHT] = np.where(neither_failed, right_or_undecided, np.nan)
     # `cell.answers` is empty unless the answers were generated into a run folder.
     if cell.answers:
         values[ANCHOR_RATE] = np.array([anchor_rate(each.trace().text) for each in cell.answers])
@@ -298,8 +297,7 @@ def _question_gaps(
         # A cell of A is added once for each cell of B that it is paired with. Likewise, a cell of B
         # is subtracted once for each cell of A.
         weights = {cell: len(pairs.second) for cell in pairs.first}
-        for cell in pairs.second:
-            weights[cell] = -len(pairs.first)
+        weights |= {cell: -len(pairs.first) for cell in pairs.second}
         for cell, weight in weights.items():
             values = np.nan_to_num(row_values[cell][metric]).tolist()  # Left-out answers add 0.
             for item, value in zip(cell.matched_ids, values, strict=True):

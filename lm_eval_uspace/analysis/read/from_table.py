@@ -79,6 +79,7 @@ def read_score_table(
     task_correct = _take_flag_column(table, columns.TASK_CORRECT, scores)
     uses_task_verdict = ~scored & (task_correct != "")
     wrong[uses_task_verdict] = task_correct[uses_task_verdict] == "0"
+    flag_columns = {columns.FORCED: forced, columns.TASK_JUDGED: uses_task_verdict}
 
     # Drop the columns that only copy the verdicts or number the rows.
     for name in list(scores):
@@ -92,20 +93,10 @@ def read_score_table(
 
     optional = _optional_columns(table, status, ids)
     optional[columns.PREDICTION] = predictions
-    optional |= {columns.FORCED: forced, columns.TASK_JUDGED: uses_task_verdict}
+    optional |= flag_columns
     questions = QuestionKeys(table, ids, rows_by_cell.values())
     length_units = table.texts(columns.LENGTH_UNIT)  # Such as "tokens", or "" if not known.
-    # The fields of `CellInfo` that are the same for every cell.
-    shared_info: dict[str, Any] = {
-        "source": table.path,
-        # With `only_named`, a table may have golds but no predictions, and then nothing is graded.
-        "is_graded_by_gold": is_graded_by_gold(table) and columns.PREDICTION in table.columns,
-        "has_ids": any(table.texts(columns.ID)),
-        # A user's column `status` may hold other values than our statuses. Checking the first row
-        # is enough, because `read_verdicts` refuses a column in which only some values are ours.
-        "has_statuses": table.texts(columns.STATUS)[0].lower() in columns.ALL_STATUSES,
-        "is_named": any(table.texts("model")),  # False if the file's name serves as the model's.
-    }
+    shared_info = _shared_info(table)
     # The ids are sorted once, so that each cell's rows can be sorted by fast integer ranks.
     rank_of_id = {item_id: rank for rank, item_id in enumerate(sorted(set(ids)))}
     id_ranks = np.array([rank_of_id[item_id] for item_id in ids])
@@ -128,8 +119,8 @@ def read_score_table(
         # The type of key: the question's text, a hash of the item, or a hash of the whole prompt.
         key_type = question_form(question_keys)
         if question_keys:
-            # `load_answers` puts "identity:" before an item's hash, to tell it from a prompt's.
-            # `key_type` now holds that information, so the prefix is dropped.
+            # `load_answers` exports an item's hash as "identity:HASH". Drop that prefix, so that
+            # the key equals the key of the same item in a run folder.
             bare_keys = [each.removeprefix(columns.IDENTITY_PREFIX) for each in question_keys]
             cell_columns[columns.QUESTION] = np.array(bare_keys, dtype=object)
         has_predictions = (cell_columns[columns.PREDICTION] != "").any()
@@ -168,6 +159,21 @@ def row_cells_and_ids(table: ScoreTable, number: int) -> list[tuple[CellKey, str
     """Return the cell and the id that `read_score_table` assigns to each row."""
     cell_of = {row: key for key, rows in _rows_by_cell(table).items() for row in rows}
     return [(cell_of[row], item_id) for row, item_id in enumerate(_ids(table, number))]
+
+
+def _shared_info(table: ScoreTable) -> dict[str, Any]:
+    """Return the fields of `CellInfo` that are the same for every cell of the table."""
+    has_prediction_column = columns.PREDICTION in table.columns
+    return {
+        "source": table.path,
+        # Grading by gold compares each gold with a prediction, so it needs both columns.
+        "is_graded_by_gold": is_graded_by_gold(table) and has_prediction_column,
+        "has_ids": any(table.texts(columns.ID)),
+        # A user's column `status` may hold other values than our statuses. Checking the first row
+        # is enough, because `read_verdicts` refuses a column in which only some values are ours.
+        "has_statuses": table.texts(columns.STATUS)[0].lower() in columns.ALL_STATUSES,
+        "is_named": any(table.texts("model")),  # False if the file's name serves as the model's.
+    }
 
 
 def _fitted_scores(table: ScoreTable, scores: Collection[str]) -> frozenset[str]:

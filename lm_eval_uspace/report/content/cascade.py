@@ -50,6 +50,7 @@ from lm_eval_uspace.utils.formatting import (
     percent_with_symbol,
 )
 
+_TITLE = "What does a cascade save?"
 # The shares that the example sentence and the table show. Each must be in `HANDED_ON_SHARES`
 # (0, 0.05, ..., 1), which lists the points of a curve.
 _QUOTED_SHARE = 0.3
@@ -67,14 +68,14 @@ _VERDICT_PHRASES = {
 def _section(analysis: Analysis) -> Section:
     plan = analysis.cascade_plan
     if not plan:  # `--cascade` was not given, so the section is empty.
-        return Section("What does a cascade save?")
+        return Section(_TITLE)
     parts = []
-    for number, cascade in enumerate(analysis.cascades):
+    for task_index, cascade in enumerate(analysis.cascades):
         # If the user gave `--show`, that option selects and orders the scores.
         scores = filter_by_show(analysis.show, _ranked_scores(cascade))
         is_measured = bool(cascade.curves)
         # Drawing is slow, so only the first `MOST_ILLUSTRATED` tasks get a plot.
-        is_drawn = is_measured and number < MOST_ILLUSTRATED
+        is_drawn = is_measured and task_index < MOST_ILLUSTRATED
         part = Section(
             cascade.task,
             answer=as_paragraph(_sentences(plan, cascade)),
@@ -82,12 +83,10 @@ def _section(analysis: Analysis) -> Section:
             plots=[_plot(plan, cascade, scores)] if is_drawn else [],
         )
         parts.append(part)
-    summary = None  # Without a summary, the section opens with the paragraph of its only task.
-    if len(parts) > 1:
-        summary = [_summary(analysis.cascades)]
-    section = section_from_parts(
-        "What does a cascade save?", [_introduction(plan)], parts, summary, named=False
-    )
+    # With several tasks, the section opens with a summary. With one task, it opens with that task's
+    # paragraph, and `named=False` omits the task's name from the start of the paragraph.
+    summary = [_summary(analysis.cascades)] if len(parts) > 1 else None
+    section = section_from_parts(_TITLE, [_introduction(plan)], parts, summary, named=False)
     return replace(section, in_terminal=True)  # The terminal's summary prints this section too.
 
 

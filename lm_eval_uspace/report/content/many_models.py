@@ -19,7 +19,7 @@ from itertools import chain
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.difficulty import DIFFICULTY
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.score_names import unfitted_names
+from lm_eval_uspace.analysis.score_names import score_names, unfitted_names
 from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.content import topic
 from lm_eval_uspace.report.content.charts import NO_VALUE, Chart, ChartRow, chart_figure
@@ -143,7 +143,7 @@ def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[
     groups.sort(key=lambda group: (group[0].pair.first != "ulens", -len(group)))
     subjects = [score_title(group[0].pair.first) for group in groups]
     further_groups = groups[_MOST_NAMED_SCORES:]
-    if len(further_groups) > 1:  # Merging a single group would not save a sentence.
+    if len(further_groups) > 1:  # A single further score keeps its own sentence.
         merged_group = list(chain.from_iterable(further_groups))
         groups = [*groups[:_MOST_NAMED_SCORES], merged_group]
         subjects = [*subjects[:_MOST_NAMED_SCORES], "Some other score"]
@@ -166,21 +166,26 @@ def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[
 def _table_scores(
     analysis: Analysis, scopes: list[Scope], ranked: list[str]
 ) -> tuple[list[str], int]:
-    """Return the scores that get a row in the table, and the number of further scores."""
+    """Return the scores that get a row in the table, and the caption's count of further scores."""
     compared = [
         name for name in compared_scores(analysis) if any(name in scope.scores for scope in scopes)
     ]
     # `--compare` can name a fitted or constant score, which is not in `ranked`.
-    candidates = list(dict.fromkeys(["length", *ranked, *compared]))
-    # `selected` holds the scores that `--show` lists. Without that flag, it holds all scores except
-    # those whose values duplicate another score's.
-    selected, _caption_sentences = side_by_side_rows(scopes)
+    default_scores = list(dict.fromkeys(["length", *ranked, *compared]))
     if analysis.show is None:
-        # Use the order of `candidates`, and give a compared score a row even if it is a duplicate.
-        selected = [name for name in candidates if name in selected or name in compared]
+        wanted = _without_duplicates(default_scores, scopes, keep=compared)
+    else:
+        all_scores = score_names(cell for scope in scopes for cell in scope.cells)
+        wanted = filter_by_show(analysis.show, all_scores)
     # Limit the table's length by dropping scores from the end, but keep every compared score.
-    shown = cut_to_first_screen(selected, compared)
-    return shown, len(candidates) - len(shown)
+    shown = cut_to_first_screen(wanted, compared)
+    return shown, len(default_scores) - len(shown)
+
+
+def _without_duplicates(names: list[str], scopes: list[Scope], *, keep: list[str]) -> list[str]:
+    """Drop the scores whose values only repeat another score's, unless they are in `keep`."""
+    distinct, _caption_sentences = side_by_side_rows(scopes)
+    return [name for name in names if name in distinct or name in keep]
 
 
 def _table(

@@ -63,9 +63,9 @@ class RequestBuilder:
         self.common_fields = common_fields
         self.traits = traits
         # Some servers refuse the field `return_token_ids`. After a probe it is safe to add, because
-        # `traits.fields` removes refused fields. Without a probe, we take the risk only if the
-        # answers will be replayed, since exact token ids matter most for a replay.
-        self.requests_token_ids = traits.was_probed or has_replay
+        # any field that the probe saw refused is removed before sending. Without a probe, we take
+        # the risk only if the answers will be replayed, where exact token ids matter most.
+        self._should_ask_for_token_ids = traits.was_probed or has_replay
         self.checks = ServerChecks(ServerProbe(server, common_fields, traits), thinking)
         # Several threads can call `prepare` at once, for example through `ask`.
         self._prepare_lock = threading.Lock()
@@ -77,7 +77,7 @@ class RequestBuilder:
         are applied later, when the completion is read.
         """
         extra_fields = self.common_fields | {"seed": request.sampling_seed % _SEED_LIMIT}
-        if self.requests_token_ids:
+        if self._should_ask_for_token_ids:
             extra_fields["return_token_ids"] = True
         if _ends_with_answer_start(setup, request):
             # Ask the server to continue the last message instead of starting a new one.
@@ -120,10 +120,10 @@ class RequestBuilder:
         fit its context length. The log-probabilities are removed if they are not raw.
         """
         # Some servers repeat the start of the answer that they continue. `complete` removes it.
-        echo = ""
+        echoed_text = ""
         if body.get("continue_final_message") and self.checks.echoes_answer_start:
-            echo = body["messages"][-1]["content"]
-        completion = self.server.complete(body, echo)
+            echoed_text = body["messages"][-1]["content"]
+        completion = self.server.complete(body, echoed_text)
         completion = completion.with_context_checked(body["messages"], self._context_length(setup))
         # "Bare zeros" are log-probabilities that are all 0, with no alternatives listed. They may
         # be placeholders, so they are used only if a check shows that the server gives real values.

@@ -48,18 +48,21 @@ def read_samples(
     for note in skipped_file_notes:
         logger.warning("%s", note)
     for log in logs:
-        # `response` is an int (the length) for a generated answer, and a dictionary (the options'
-        # log-likelihoods) for a multiple-choice item.
-        has_generated_text = all(isinstance(logged.response, int) for logged in log.items.values())
-        if has_generated_text:
+        if all(_has_generated_text(logged) for logged in log.items.values()):
             samples = grade_repeats(log) if log.repeats > 1 else [log.items]
-            states_seed = log.seed != ""
-            log_seed = int(log.seed) if states_seed else seed
+            has_own_seed = log.seed != ""
+            log_seed = int(log.seed) if has_own_seed else seed
             yield from _sample_groups(log, samples, log_seed, spool)
         else:
             # Such a log needs no import, because a report can read its log-likelihoods directly.
             message = "%s ranks options and generates nothing. `uspace report` reads it as it is."
             logger.warning(message, log.path)
+
+
+def _has_generated_text(logged: LoggedItem) -> bool:
+    """Return whether the model wrote an answer to this item, instead of ranking its options."""
+    # `response` is only a summary: a text's length, or a dict of the options' log-likelihoods.
+    return isinstance(logged.response, int)
 
 
 def _sample_groups(
