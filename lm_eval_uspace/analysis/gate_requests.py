@@ -83,38 +83,34 @@ def answer_values(origin: AnswerOrigin, item: Item | None) -> dict[str, list]:
         values[HISTORY] = [True]
     item_system = _system_text(item.history) if item else None
     if item and item_system is not None:
-        # The model was sent the run's instruction, if any, and then the item's own system message.
-        # If the two are the same, `chat_messages` keeps only one.
-        instruction = _run_instruction(values.get(SYSTEM, [None]), item_system)
+        run_systems = values.get(SYSTEM, [None])
+        instruction = None if _is_per_question(run_systems, item_system) else run_systems[0]
+        # `chat_messages` puts the instruction before the item's system message, unless they are
+        # the same text.
         sent_messages = chat_messages(instruction, item.messages)
         values[SYSTEM] = [_system_text(sent_messages)]
     return values
 
 
-def _run_instruction(run_systems: list[str | None], item_system: str) -> str | None:
-    """Return the system instruction that a run gave with all its items, or None if it gave none.
+def _is_per_question(run_systems: list[str | None], item_system: str) -> bool:
+    """Return whether a run's values under `SYSTEM` stand for its items' own system messages.
 
-    Args:
-        run_systems: The run's values under `SYSTEM`, such as ["Be brief."] or [None].
-        item_system: One item's own system message, which is needed to recognise the frame's name.
+    That happens in an imported run, whose values are then several messages, or the name of a frame
+    that `item_system` fits. Any other single value is the run's instruction, or None.
     """
     if len(run_systems) > 1:
-        return None  # An imported run whose requests had different system messages.
-    (run_system,) = run_systems
-    if _fits_frame(item_system, frame_name=run_system):
-        return None  # An imported run whose system messages each hold their item's passage.
-    return run_system
+        return True
+    (only_value,) = run_systems
+    return _fits_frame(item_system, frame_name=only_value)
 
 
 def labelled_values(origin: AnswerOrigin, items: Sequence[Item]) -> dict[str, list]:
     """Return what a new gate stores about its answers' requests, beyond their run's settings."""
-    # For an imported run, `origin.requests` lists every value that occurs in its saved requests,
-    # and `shared` holds only what they all have in common. For any other run, `shared` is None.
-    values = dict(origin.requests)
-    shared = origin.settings.request if origin.settings else None
-    if shared and shared.further_fields is not None:
-        # Keep only the shared fields, and drop those that vary between requests, such as an id.
-        values[_FURTHER_FIELDS] = [shared.further_fields]
+    values = dict(origin.requests)  # Every value that occurs in an imported run's requests.
+    constant_fields = _constant_fields(origin.settings)
+    if constant_fields is not None:
+        # This drops the further fields that vary between requests, such as an id.
+        values[_FURTHER_FIELDS] = [constant_fields]
     # Only an item that is a conversation has `messages`, and can add turns or a system message.
     if not any(item.messages for item in items):
         return values
@@ -122,31 +118,40 @@ def labelled_values(origin: AnswerOrigin, items: Sequence[Item]) -> dict[str, li
     values[HISTORY] = _distinct(answer.get(HISTORY, [False]) for answer in answers)
     systems = _distinct(answer.get(SYSTEM, [None]) for answer in answers)
     if len(systems) > MAX_REQUEST_VALUES:
-        # With this many different messages, we assume that each holds a passage, and store only
-        # their frame. `before` and `after` both start as the whole first message. The loop shrinks
-        # them to the prefix and the suffix that all messages share.
-        texts = [system for system in systems if system is not None]
-        frame = PassageFrame(before=texts[0], after=texts[0])
-        for text in texts:
-            frame = frame.shared_with(text)
-        frame_name = frame.in_whole_sentences().name
+        # With this many different messages, we assume that each holds a passage.
+        frame_name = _common_frame([system for system in systems if system is not None]).name
         # None means that some request had no system message, which the frame does not cover.
         systems = [None, frame_name] if None in systems else [frame_name]
     values[SYSTEM] = systems
     return values
 
 
+def _common_frame(messages: Sequence[str]) -> PassageFrame:
+    """Return the whole sentences with which all of these system messages begin and end."""
+    frame = PassageFrame(before=messages[0], after=messages[0])
+    for message in messages:
+        frame = frame.shared_with(message)  # Shrinks both texts to what this message has too.
+    return frame.in_whole_sentences()
+
+
+def _constant_fields(settings: RunSettings | None) -> Json | None:
+    """Return the further fields that are equal in all of an imported run's requests.
+
+    The result is None if the run was not imported, or if its further fields are unknown.
+    """
+    return settings.request.further_fields if settings and settings.request else None
+
+
 def varying_fields(run: RunFolder) -> list[str]:
     """Return the further fields that changed from one saved request to the next, such as an id."""
-    shared = run.settings.request
-    if not shared or shared.further_fields is None:
+    constant_fields = _constant_fields(run.settings)
+    if constant_fields is None:
         return []
-    names: set[str] = set()
-    # The manifest lists the further fields of the saved requests, while `shared` has only the
-    # fields that are equal in all requests. The remaining fields are the ones that vary.
-    for fields in run.manifest.get("requests", {}).get(_FURTHER_FIELDS, ()):
-        names.update(fields)
-    return sorted(names - shared.further_fields.keys())
+    saved_values: RequestValues = run.manifest.get("requests", {})
+    all_names: set[str] = set()
+    for fields in saved_values.get(_FURTHER_FIELDS, ()):
+        all_names.update(fields)
+    return sorted(all_names - constant_fields.keys())
 
 
 def with_frames(values: RequestValues, labelled: RequestValues) -> dict[str, list]:
@@ -169,8 +174,9 @@ def read_request(request: Any) -> Json:
     """
     parsed = None
     if isinstance(request, Mapping):
-        # `request_in` parses a log record's "request". Its error messages start with `where`.
-        parsed = request_in({"request": dict(request)}, where="request=")
+        log_record = {"request": dict(request)}  # The form that `request_in` reads.
+        # Error messages name the user's keyword argument, as in "request= has several prompts".
+        parsed = request_in(log_record, where="request=")
     if not parsed:
         raise UspaceError(
             "request= must be the whole body that was sent, as a dict with `model`, `messages` "

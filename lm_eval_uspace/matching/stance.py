@@ -38,10 +38,12 @@ class _Mention(NamedTuple):
     after: str
 
 
-# A mention starts and ends at the edge of a token. A token is a run of Japanese katakana, a word,
-# or any other single character. Each character of a script without spaces (`UNSPACED_RANGES`), such
-# as Chinese, is thus a token.
-_TOKEN = re.compile(rf"[\u30a1-\u30fc]+|[^\W{words.UNSPACED_RANGES}]+|\S")
+_KATAKANA = r"[\u30a1-\u30fc]"  # The Japanese script for foreign words and names.
+# Like `\w`, but without the characters of scripts that use no spaces, such as Chinese.
+_SPACED_WORD_CHARACTER = rf"[^\W{words.UNSPACED_RANGES}]"
+# A mention starts and ends at the edge of a token. A token is a run of katakana, a word, or any
+# other single character, such as a Chinese one.
+_TOKEN = re.compile(rf"{_KATAKANA}+|{_SPACED_WORD_CHARACTER}+|\S")
 # Markdown's marks for emphasis and code, and straight or curly double quotes.
 _MARKUP = re.compile(r"[*_`\"\u201c\u201d]")
 # How many characters on each side of a mention are searched for signs.
@@ -51,6 +53,8 @@ _SEARCHED_CHARACTERS = 200
 
 # A negative word. "Not only X" and "not least X" affirm X, and so are excluded.
 _NOT = r"(?:\b(?:not|never|cannot|neither|nor)\b|n['\u2019]t\b)(?! (?:only|just|merely|least)\b)"
+# A negative word after other text. The space is optional, to match both "is not" and "isn't".
+_THEN_NOT = rf" ?{_NOT}"
 # An "or" that offers another answer. "1773 or earlier" and "tin or other metals" are excluded.
 _OR = r"or\b(?! (?:so|more|less|earlier|later|other|thereabouts)\b)"
 _MAYBE = r"\b(?:maybe|perhaps|possibly|(?:could|might|may)(?: also)? (?:be|have been))\b"
@@ -74,7 +78,7 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 # gold. One named `..._AFTER` starts at the gold's end. In the examples, the gold is X.
 _DENIAL_BEFORE = _any_of(
     # "Not X", "Y, not X", "It is not X", "Y and not X"
-    rf"(?:^|[,.]|\b(?:is|was|are|were|and|but|it['\u2019]s)) ?{_NOT} {_GAP_TO_GOLD}",
+    rf"(?:^|[,.]|\b(?:is|was|are|were|and|but|it['\u2019]s)){_THEN_NOT} {_GAP_TO_GOLD}",
     "(?<!是)不是$",  # Chinese: "is not X", but not 是不是 ("whether it is X")
 )
 # Korean and Japanese put the "not" directly after the word that it denies. Each pattern has the
@@ -96,7 +100,7 @@ _LOOSE_DENIAL_BEFORE = _any_of(
 _LOOSE_DENIAL_AFTER = _any_of(
     # X is not the capital
     rf"{_REST_OF_NAME} "
-    rf"(?:(?:is|was|are|were|does|did|has|could|would) ?{_NOT}|(?:cannot|never)\b)",
+    rf"(?:(?:is|was|are|were|does|did|has|could|would){_THEN_NOT}|(?:cannot|never)\b)",
     rf"{_REST_OF_NAME} (?:is|was|would be) (?:wrong|incorrect|false)\b",
     # Korean: "X is not the capital" (X는 수도가 아닙니다). Unlike `_DENIAL_AFTER`, this allows a
     # noun (수도가) before "is not", and any form of "is not" that begins with 아[니닌닐닙].
@@ -106,14 +110,15 @@ _LOOSE_DENIAL_AFTER = _any_of(
 )
 _ALTERNATIVE_BEFORE = _any_of(
     rf"\b(?:either|torn between)\b{_SAME_CLAUSE}",
-    r"\bpossible answers\b[^.]*$|\bbetween \d+ and $",  # Possible answers: X. Between 5 and X
+    r"\bpossible answers\b[^.]*$",  # Possible answers: Y, X
+    r"\bbetween \d+ and $",  # Between 5 and X
     rf"\bor (?:(?:else|maybe|perhaps|possibly|it is|it was) )?{_GAP_TO_GOLD}",  # Y or X
     rf"{_MAYBE}.*{_MAYBE}{_SAME_CLAUSE}",  # Maybe Y, maybe X
     r"\b(?:또는|혹은|아니면) $",  # Korean: "Y or X", with a separate word for "or"
     r"(?:거나|인지) $",  # Korean: "Y or X", where "or" is an ending of Y
     r"或者?是?$",  # Chinese: "Y or X"
     r"(?:または|あるいは)$",  # Japanese: "Y or X"
-    r"[\u30a1-\u30fc]か$",  # Japanese: "Y or X", where Y ends in katakana and か is "or"
+    rf"{_KATAKANA}か$",  # Japanese: "Y or X", where Y ends in katakana and か is "or"
     r"^\w+ ?/ ?$",  # Y/X
 )
 _ALTERNATIVE_AFTER = _any_of(

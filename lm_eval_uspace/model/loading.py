@@ -118,17 +118,26 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     # If the GPUs are too small, transformers leaves the rest on disk without an error.
     if has_spilled_to_disk(loaded.model, spec.load_args):
         raise _too_large_error(spec, args)
-    # If the weights were hashed earlier in this command, check that their files are still the same.
-    # A vLLM run gets here only for the replay, perhaps hours after it began, and a training script
-    # may have overwritten the files in between.
-    if spec.has_computed_identity and spec.identity.weights_sha256 != spec.weights.sha256():
+    if spec.has_computed_identity:  # The weights were hashed earlier in this command.
+        _check_weights_unchanged(spec)
+    spec.stamp_weights()  # Record the weights' current state, to detect any later change.
+    return loaded
+
+
+def _check_weights_unchanged(spec: ModelSpec) -> None:
+    """Raise `UspaceError` if the weight files have changed since they were hashed.
+
+    A vLLM run calls `load_weights` only for the replay, perhaps hours after the run began. A
+    training script may have overwritten the files in between.
+    """
+    earlier_hash = spec.identity.weights_sha256
+    current_hash = spec.weights.sha256()
+    if earlier_hash != current_hash:
         raise UspaceError(
             f"The weights of {spec.name} changed during this command. The run has no results from "
             "the new weights. Restore the earlier weights to resume the run, or repeat the command "
             "to start a new run on the new weights."
         )
-    spec.stamp_weights()  # Record the weights' current state, to detect any later change.
-    return loaded
 
 
 def refuse_unsupported_args(args: Json) -> None:

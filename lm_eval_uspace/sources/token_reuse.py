@@ -204,12 +204,13 @@ def _needs_replay(
         return False
     if not np.isfinite(signals).all():
         return True
-    # A trace is usable without all its coordinates. So replay for them only if the user asks, or if
-    # it costs little because the model must read the tokens anyway, to continue the answer.
-    will_continue = not job.finish
-    if (reread or will_continue) and np.isnan(coordinates).any():
-        return True
+    # A trace is usable without all its coordinates, so missing ones do not always cause a replay.
+    if np.isnan(coordinates).any():
+        if reread:  # The user asked for every token's coordinates.
+            return True
+        if not job.finish:  # A replay costs little, since continuing reads all the tokens anyway.
+            return True
     if state is None:
-        # No state is needed if the job has not yet reached its read-out token.
+        # The job needs the state only if it has reached its read-out token.
         return job.readout is not None
     return bool(np.isnan(state).any())

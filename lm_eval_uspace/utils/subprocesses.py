@@ -22,7 +22,6 @@ def child_command(module: str) -> list[str]:
 
 def child_environment() -> dict[str, str]:
     """Return an environment in which a child process imports the same libraries as this one."""
-    # The entries are made absolute, since the child may run in another folder. If this process
-    # imports from its working folder, the child does too: `child_command` removes only the "".
+    # The entries are made absolute, since the child may run in another folder.
     import_path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
     return {**os.environ, "PYTHONPATH": import_path}

@@ -154,8 +154,8 @@ def control_names(typed: Sequence[str], table: AnswerTable, mapped: Mapping[str,
     Args:
         typed: The names as the user typed them, in upper or lower case.
         table: The answers, without fitted scores.
-        mapped: The `--column` options, as in {"length": "n_tokens"}. `--control` accepts either
-            name of such a column.
+        mapped: The `--column` options in lower case, as in {"length": "n_tokens"}. `--control`
+            accepts either name of such a column.
     """
     known = unfitted_names(table.cells)
     # Maps each accepted name, in lower case, to the table's spelling. Difficulty is accepted even
@@ -183,7 +183,8 @@ def make_controls(
 ) -> dict[str, Control]:
     """Return the controls that the user named, by name.
 
-    If there are enough models, difficulty is added automatically.
+    `names` comes from `control_names`, so each is a column of the table, or difficulty. If there
+    are enough models, difficulty is added automatically.
 
     Raises:
         UspaceError: If difficulty is asked for, and there are too few models for it.
@@ -203,8 +204,7 @@ def make_controls(
             values = difficulty(resamplers, weights_of=weights_of)
         if values:
             controls[name] = Control(name, values, resamplers, layout.estimates.resamples)
-        elif name in names:
-            # The user asked for difficulty, but too few models answered the same questions.
+        elif name in names:  # Only difficulty can lack values, as the other names are columns.
             raise UspaceError(
                 f"--control {name} needs {FEWEST_OTHER_MODELS + 1} models with scored answers to "
                 "the same questions, which are matched by `id` or `question`. Runs of the same "

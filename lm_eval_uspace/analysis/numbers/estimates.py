@@ -112,7 +112,8 @@ class Estimates:
         """Return the average over those cells that have the score.
 
         If many answers are lacking, an accuracy's value is NaN, and `low` and `high` come from
-        `accuracy_bounds`. `small_cells` is passed on to `average_with_interval`.
+        `accuracy_bounds`. Set `small_cells` if some cells are so small that their resamples are
+        often NaN. `average_with_interval` then fills those in.
         """
         key = (score, metric)
         cache_key = _CacheKey(tuple(cells), key, small_cells)
@@ -170,9 +171,9 @@ def average_with_interval(
     Args:
         series: The result in each cell.
         level: The interval's confidence level, such as 0.95.
-        small_cells: Whether to replace a cell's NaN resamples with its value on the full data.
-            A metric is NaN in a resample that draws no wrong answer. With many small tasks, nearly
-            every resample is NaN in some cell, and so the average would have no interval.
+        small_cells: Whether some cells are so small that a resample often draws no wrong answer,
+            which makes a metric NaN. If True, such a NaN is replaced with the cell's value on the
+            full data. Otherwise, many small cells would leave the average without an interval.
     """
     if not series:
         return Estimate(np.nan, np.nan, np.nan, np.nan, n=0, reason="no item has it")
@@ -294,12 +295,11 @@ def _cell_series(resampler: Resampler, resamples: int) -> dict[ResultKey, Bootst
         results[ANSWERS, "acc_all"] = undefined
         return results | {(name, AUROC_ALL): undefined for name in names}
 
-    # No answer awaits a verdict here, so each one is scored, failed or undecided.
-    scored_or_failed = ~cell.undecided
-    accuracy_of_all = resampler.mean_series(np.where(scored_or_failed, right, np.nan), resamples)
-    results[ANSWERS, "acc_all"] = BootstrapSeries(accuracy_of_all, int(scored_or_failed.sum()))
-    no_answer_failed = cell.scored[scored_or_failed].all()
-    if no_answer_failed:
+    is_included = ~cell.undecided
+    accuracy_of_all = resampler.mean_series(np.where(is_included, right, np.nan), resamples)
+    results[ANSWERS, "acc_all"] = BootstrapSeries(accuracy_of_all, int(is_included.sum()))
+    includes_only_scored = cell.scored[is_included].all()
+    if includes_only_scored:  # Without failed answers, `AUROC_ALL` is the ordinary AUROC.
         return results | {(name, AUROC_ALL): results[name, "auroc"] for name in names}
     return results | _auroc_with_failures(resampler, names, resamples)
 
@@ -362,12 +362,11 @@ def _auroc_with_failures(
     results = {(name, AUROC_ALL): undefined for name in names}
     complete = [name for name in names if not np.isnan(cell.scores[name][must_have_score]).any()]
     if complete:
-        rows = cell.scored | cell.failed
+        scored_or_failed = cell.scored | cell.failed
         # The shape [scores, 1 metric, 1 + resamples] becomes [scores, 1 + resamples].
-        all_series = resampler.score_series(complete, rows, ["auroc"], resamples)[:, 0]
+        all_series = resampler.score_series(complete, scored_or_failed, ["auroc"], resamples)[:, 0]
         for name, values in zip(complete, all_series, strict=True):
             has_score = ~np.isnan(cell.scores[name])
-            # Every answer that is not undecided is in `rows`, since none awaits a verdict.
-            n = int((has_score & ~cell.undecided).sum())
+            n = int((has_score & ~cell.undecided).sum())  # Undecided answers are skipped.
             results[name, AUROC_ALL] = BootstrapSeries(values, n)
     return results

@@ -105,8 +105,7 @@ def read_inputs(
     notes: list[str] = []
 
     # The table reader skips a column that seems to number the rows or to copy the verdicts, unless
-    # the user named that column in `--confidence`, `--control` or `--column`. `_read_tables` takes
-    # care of `--column`.
+    # the user has named that column.
     always_read = negated_scores | _our_names(controls, column_mapping)
     table_cells = _read_tables(grouped.tables, column_mapping, always_read, options.encoding, notes)
     # Two inputs can lead to the same npz file, such as a folder and its parent. The readers of logs
@@ -352,9 +351,13 @@ def _as_task(cell: RawCell, task: str) -> RawCell:
     keys = []
     for key in cell.rows[columns.QUESTION]:
         if cell.info.question_form == "text":
+            # A real question may begin with the task's name, and `has_task_prefix` allows for that.
             is_prefixed = has_task_prefix(key, old_task)
-        else:  # A hash has no space in it.
+        else:  # The other keys are hashes, which never begin with the name and a space.
             is_prefixed = key.startswith(f"{old_task} ")
-        keys.append(task + key.removeprefix(old_task) if is_prefixed else key)
+        if is_prefixed:
+            keys.append(task + key.removeprefix(old_task))
+        else:
+            keys.append(key)
     rows = cell.rows.assign(**{columns.QUESTION: columns.text_column(keys)})
     return replace(cell.renamed(task=task), rows=rows)

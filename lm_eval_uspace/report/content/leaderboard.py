@@ -23,9 +23,9 @@ from lm_eval_uspace.analysis.numbers.estimates import (
 )
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.read.leaderboard import LeaderboardResult
+from lm_eval_uspace.analysis.table import RunFacts
 from lm_eval_uspace.report.content.document import ReportTable, Section, TableEntry, interval_entry
 from lm_eval_uspace.report.content.topic import Topic
-from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.settings import RunSettings
 from lm_eval_uspace.utils.formatting import (
     NOT_AVAILABLE,
@@ -211,13 +211,12 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
 
     our_shots = our_prompt = our_generation = our_grading = _NOT_RECORDED
     if scope.run_folder_cells:  # This list is empty if our answers came from a score table.
-        # We show the settings of the first cell. The other cells are further seeds.
-        first_cell, run_facts = scope.run_folder_cells[0]
-        stored_cell = run_facts.cell  # The same cell, as it is stored in the run folder.
-        our_shots = _our_shots(stored_cell)
-        our_prompt = _our_prompt(stored_cell)
-        our_generation = _our_generation(run_facts.run.settings)
-        our_grading = f"the {first_cell.info.rule_in_use} rule, on the answer without its thinking"
+        first_seed = scope.run_folder_cells[0]  # Its settings are shown for all seeds.
+        our_shots = _our_shots(first_seed.run_facts)
+        our_prompt = _our_prompt(first_seed.run_facts)
+        our_generation = _our_generation(first_seed.run_facts.run.settings)
+        rule = first_seed.cell.info.rule_in_use
+        our_grading = f"the {rule} rule, on the answer without its thinking"
     return [
         ("Model", builtin.model, scope.model),
         ("Shots", builtin_shots, our_shots),
@@ -234,26 +233,28 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
     ]
 
 
-def _our_shots(cell: Cell) -> str:
-    """Return the number of few-shot examples in a stored cell's prompts, as a table entry."""
-    if cell.items.is_builtin:
+def _our_shots(run_facts: RunFacts) -> str:
+    """Return the number of few-shot examples in our prompts, as a table entry."""
+    items = run_facts.cell.items
+    if items.is_builtin:
         # `items.source` describes where the items came from. It ends like "triviaqa, 5-shot",
         # unless the answers were imported from a log.
-        match = re.search(r", (\d+)-shot$", cell.items.source)
+        match = re.search(r", (\d+)-shot$", items.source)
         return match[1] if match else _NOT_RECORDED
-    if cell.run.settings.imported_from:
+    if run_facts.run.settings.imported_from:
         return _NOT_RECORDED
     return "0"  # Our own tasks refuse few-shot examples.
 
 
-def _our_prompt(cell: Cell) -> str:
-    """Say whose wording a stored cell's prompts have, and whether the run added an instruction."""
-    settings = cell.run.settings
-    if cell.items.is_builtin:
+def _our_prompt(run_facts: RunFacts) -> str:
+    """Say whose wording our prompts have, and whether the run added an instruction."""
+    items = run_facts.cell.items
+    settings = run_facts.run.settings
+    if items.is_builtin:
         prompt = "lm-eval's"
     elif settings.imported_from:
         prompt = "that of the imported answers"
-    elif cell.items.wording:
+    elif items.wording:
         prompt = "your own wording"
     else:
         prompt = "the paper's"

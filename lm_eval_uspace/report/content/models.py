@@ -34,7 +34,7 @@ from lm_eval_uspace.report.content.score_tables import all_answers_title
 from lm_eval_uspace.report.content.shown import filter_by_show, side_by_side_rows
 from lm_eval_uspace.report.content.topic import Rows, Topic, value_and_bounds
 from lm_eval_uspace.report.glossary import score_title
-from lm_eval_uspace.utils.formatting import counted, format_interval, metric_title, percent
+from lm_eval_uspace.utils.formatting import counted, metric_title, percent
 from lm_eval_uspace.utils.grouping import group_by
 
 _CAPTION = (
@@ -138,9 +138,8 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
     if on_all.n < _FEWEST_ITEMS:  # A gap's `n` is the number of items that it was measured on.
         yield f"They share only {counted(on_all.n, 'item')}, which is too few to compare."
         return
-    # The models share enough items, but too few of those may have been scored for both. In that
-    # case only the accuracy cannot be compared, and the later sentences still follow.
-    if not _has_interval(on_scored) or on_scored.n < _FEWEST_ITEMS:
+    too_few_scored_in_both = on_scored.n < _FEWEST_ITEMS
+    if too_few_scored_in_both or not _has_interval(on_scored):
         yield f"Their accuracy cannot be compared on these {on_scored.n:,} items."
     elif _has_interval(on_all) and _relation(on_scored) != _relation(on_all):
         yield (
@@ -176,11 +175,11 @@ def _length_sentence(comparison: ModelComparison, task: str) -> str:
     if gap is None:
         return "Their lengths cannot be compared, since some are in tokens and some in characters."
     sentence = f"A minus B in mean length is {_gap_entry(gap, scale=1)}"
-    # Answers from a user's score table have the unit "" if the file does not state one. So with
-    # units such as {"tokens", ""}, the gap is valid only if that file counts tokens too.
+    # The unit is "" for answers from a user's score table that does not state one.
     units = comparison.length_units[task]
     stated_units = [unit for unit in units if unit != ""]
-    if stated_units and "" in units:
+    has_unstated_unit = "" in units
+    if stated_units and has_unstated_unit:
         return f"{sentence}, if the table's lengths are in {stated_units[0]} too."
     return f"{sentence}."
 
@@ -199,9 +198,9 @@ def _relation(gap: Interval) -> str:
     return "cannot be told apart from"
 
 
-def _format_number(number: float, *, signed: bool = False) -> str:
-    """Format any number with the rounding of the report's percentages: 12.34 gives "12.3"."""
-    return percent(number / 100, signed=signed)
+def _format_scaled(number: float, scale: float, *, signed: bool = False) -> str:
+    """Format `number * scale` with the report's usual rounding: 12.34 is shown as "12.3"."""
+    return percent(number * scale / 100, signed=signed)  # `percent` multiplies by 100.
 
 
 def _gap_entry(gap: Interval, scale: float) -> TableEntry:
@@ -209,9 +208,11 @@ def _gap_entry(gap: Interval, scale: float) -> TableEntry:
 
     In a sentence, the entry prints as the value followed by its interval.
     """
-    # `format_interval` prints percentages, so it multiplies the bounds by 100 again.
-    bounds = format_interval(gap.low * scale / 100, gap.high * scale / 100, signed=True)
-    return TableEntry(_format_number(gap.value * scale, signed=True), bounds)
+    value = _format_scaled(gap.value, scale, signed=True)
+    low = _format_scaled(gap.low, scale, signed=True)
+    high = _format_scaled(gap.high, scale, signed=True)
+    bounds = f"({low}, {high})" if _has_interval(gap) else ""
+    return TableEntry(value, bounds)
 
 
 def _paired_caption(comparison: ModelComparison) -> str:
@@ -231,7 +232,7 @@ def _answers_table(comparison: ModelComparison, task: str, all_answers: str) -> 
             continue
         row = [TableEntry(label.format(all_answers=all_answers.lower()))]
         for value in comparison.model_values[task][ANSWERS, metric]:
-            row.append(TableEntry(_format_number(value * scale)))
+            row.append(TableEntry(_format_scaled(value, scale)))
         row.append(_gap_entry(gaps[ANSWERS, metric], scale))
         rows.append(row)
     header = ["Result", "A", "B", "A minus B"]

@@ -256,7 +256,7 @@ class ChatClient:
                     else:
                         fatal_error = outcome
                 if fatal_error:
-                    waiting.clear()  # Only this thread can see that too many failed in a row.
+                    waiting.clear()  # Start no new work, but keep collecting what is in flight.
         finally:
             waiting.clear()  # Start no new work after Ctrl-C, or if the caller stops iterating.
         if fatal_error:
