@@ -291,6 +291,19 @@ def test_a_gzipped_table_gives_its_model_the_same_name(tmp_path):
     }
 
 
+def test_a_tasks_verdict_does_not_grade_an_undecided_answer(tmp_path):
+    columns = make_columns([("m", "t", 1)])
+    is_undecided = np.arange(250) % 10 == 0
+    columns["status"] = np.where(is_undecided, "ungraded", "scored")
+    columns["counts_as"] = np.where(is_undecided, "undecided", "scored")
+    columns["correct"] = np.where(is_undecided, "", columns["correct"])
+    plain = Report(tmp_path / "plain", write_table(tmp_path / "t.csv", columns))
+    columns["task_correct"] = np.where(is_undecided, "1", "")
+    flagged = Report(tmp_path / "flagged", write_table(tmp_path / "t.csv", columns))
+    assert flagged.rows("items") == plain.rows("items")
+    assert flagged.rows("best") == plain.rows("best")
+
+
 def test_without_forced_answers_a_task_keeps_its_verdicts_on_truncated_ones(tmp_path):
     columns = make_columns([("m", "t", 1)])
     rows = np.arange(250)

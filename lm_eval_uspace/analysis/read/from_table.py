@@ -73,11 +73,11 @@ def read_score_table(
     rows_by_cell = _rows_by_cell(table)
 
     # Two optional columns hold flags, not scores. `forced` is 1 if the marker was forced.
-    # `task_correct` is a built-in task's verdict. It fills in `wrong` for the answers that are not
-    # `scored`, such as truncated ones. The `scored` answers already have a verdict.
+    # `task_correct` is a built-in task's verdict. It fills in `wrong` for the failed answers, such
+    # as truncated ones.
     forced = _take_flag_column(table, columns.FORCED, scores) == "1"
     task_correct = _take_flag_column(table, columns.TASK_CORRECT, scores)
-    uses_task_verdict = ~scored & (task_correct != "")
+    uses_task_verdict = np.isin(status, columns.FAILURE_STATUSES) & (task_correct != "")
     wrong[uses_task_verdict] = task_correct[uses_task_verdict] == "0"
     flag_columns = {columns.FORCED: forced, columns.TASK_JUDGED: uses_task_verdict}
 
