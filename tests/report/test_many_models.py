@@ -67,6 +67,16 @@ def test_the_terminal_keeps_the_summary_beside_two_means_over_models(tmp_path, c
     assert "good is the score tested in all 18 pairs of model and task" in terminal
 
 
+@pytest.mark.slow
+def test_a_shown_fitted_score_does_not_lower_the_count_of_hidden_scores(tmp_path):
+    columns = models_columns(9)
+    captions = []
+    for shown in ("length,good", "length,good,combined"):
+        text = report_on(tmp_path, columns, "--show", shown).text
+        captions.append(re.search(r"The report has \d+ more scores?", text)[0])
+    assert captions[0] == captions[1]
+
+
 def test_each_line_names_the_score_that_it_judges(tmp_path, capsys):
     report = report_on(tmp_path, mixed_columns())
     lines = capsys.readouterr().out.splitlines()

@@ -179,7 +179,8 @@ def _table_scores(
         wanted = filter_by_show(analysis.show, all_scores)
     # Limit the table's length by dropping scores from the end, but keep every compared score.
     shown = cut_to_first_screen(wanted, compared)
-    return shown, len(default_scores) - len(shown)
+    hidden = [name for name in default_scores if name not in shown]
+    return shown, len(hidden)
 
 
 def _without_duplicates(names: list[str], scopes: list[Scope], *, keep: list[str]) -> list[str]:
