@@ -394,7 +394,7 @@ class ScoredCell:
         return not self._ungraded.any()
 
     @cached_property
-    def has_metrics_on_all_answers(self) -> bool:
+    def is_nearly_fully_graded(self) -> bool:
         """Whether `acc_all` and `auroc_all`, which count failed answers as wrong, are defined.
 
         They need a verdict on every complete answer. The exception is a small share of undecided

@@ -256,7 +256,7 @@ def _ranking_metrics(cell: ScoredCell) -> Metrics:
 
 def _rows_for_auroc_all(cell: ScoredCell) -> Bools:
     """Return the mask for `auroc_all`, an AUROC that includes failed answers as wrong answers."""
-    if not cell.has_metrics_on_all_answers:
+    if not cell.is_nearly_fully_graded:
         # Over 1% of the answers are undecided, or some answer still awaits its verdict. Selecting
         # no answer makes `auroc_all` undefined, as it is in the report.
         return np.zeros_like(cell.counted)

@@ -126,7 +126,7 @@ class AnswerFilter(Filter):
         reports_accuracy = not cell.lacks_many_answers
         # `acc_all` also requires that at most 1% of the answers are undecided, and that none awaits
         # a judge or a label.
-        reports_acc_all = reports_accuracy and cell.has_metrics_on_all_answers
+        reports_acc_all = reports_accuracy and cell.is_nearly_fully_graded
         results = []
         for answer in answers:
             row = row_of[answer.item_id]

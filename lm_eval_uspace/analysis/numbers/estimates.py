@@ -290,7 +290,7 @@ def _cell_series(resampler: Resampler, resamples: int) -> dict[ResultKey, Bootst
 
     # `acc_all` and `AUROC_ALL` are undefined if any answer awaits a judge or a label, or if many
     # answers are undecided. If only a few are undecided, both metrics skip those.
-    if not cell.has_metrics_on_all_answers:
+    if not cell.is_nearly_fully_graded:
         undefined = BootstrapSeries(np.full(1 + resamples, np.nan), 0)
         results[ANSWERS, "acc_all"] = undefined
         return results | {(name, AUROC_ALL): undefined for name in names}
