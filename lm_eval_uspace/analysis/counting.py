@@ -63,9 +63,9 @@ OFFERED_LABELS = 500
 With 500 labels, the 95% interval of the accuracy reaches about 4 percentage points to each side.
 """
 
-# With biased labels, scores are still measured if at most this share of the answers is lacking.
-# Published tables often have a few percent of blank verdicts. The exact share is a choice.
-_MOST_UNLABELLED_SHARE = 0.25
+# If a cell's labels are biased and more than this share of its answers is lacking, no score is
+# measured. The limit is generous so that a published table with some blank verdicts stays usable.
+_MAX_LACKING_SHARE_IF_BIASED = 0.25
 # The limits for accepting a labelled prefix as a random sample. See `_keep_labelled_prefix`.
 _MIN_LABELS_IN_PREFIX = 100
 _MAX_CHANCE_OF_ACCIDENTAL_PREFIX = 0.001
@@ -119,7 +119,7 @@ class Shortfall:
         If fewer labels are lacking, the scores are measured on the labelled answers despite the
         bias. Even then no comparison gets a verdict, as long as the shortfall `is_large`.
         """
-        return bool(self.label_bias) and self.size > _MOST_UNLABELLED_SHARE * self.total
+        return bool(self.label_bias) and self.size > _MAX_LACKING_SHARE_IF_BIASED * self.total
 
 
 class Classification(NamedTuple):
@@ -245,10 +245,11 @@ def _shuffled_rows(rows: pd.DataFrame) -> Ints:
 def _keep_labelled_sample(
     classes: NDArray, order: Ints, labelled: Bools, unlabelled: Bools
 ) -> None:
-    """Mark as `UNSAMPLED` the unlabelled answers, and the same share of the model's failures.
+    """Use the labelled answers as the sample, and mark the unlabelled ones as `UNSAMPLED`.
 
-    A failed answer needs no label, so all failures are known. If only 10% of the other answers are
-    labelled, keeping all failures would overweight them tenfold. So the first 10% are kept.
+    Failed answers need no label, so they are sampled here at the same rate. If 10% of the other
+    answers are labelled, the first 10% of the failed ones are kept and the rest become `UNSAMPLED`.
+    Keeping them all would overweight them tenfold.
 
     `classes` is changed in place. `order` holds the rows' positions in the shuffled order.
     """

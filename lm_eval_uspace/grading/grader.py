@@ -53,17 +53,17 @@ def split_grading(asked: str | None) -> tuple[str | None, bool]:
     return rule, labels_overrule
 
 
-def check_grading(asked: str | None, known: Iterable[str] = RULES) -> None:
-    """Raise an error if `--grading` names a rule that is not known.
+def check_grading(asked: str | None, allowed: Iterable[str] = RULES) -> None:
+    """Raise an error if `--grading` names a rule that is not in `allowed`.
 
     Args:
         asked: The value of `--grading`.
-        known: The names that are allowed, which are rules and built-in tasks' metrics.
+        allowed: The names of rules, and of built-in tasks' metrics.
     """
     rule, _ = split_grading(asked)
-    known_names = list(dict.fromkeys(known))  # Without repeats, in order.
-    if rule and rule not in known_names:
-        choices = ", ".join(f'"{name}"' for name in (*known_names, LABELS))
+    allowed_names = list(dict.fromkeys(allowed))  # Without repeats, in order.
+    if rule and rule not in allowed_names:
+        choices = ", ".join(f'"{name}"' for name in (*allowed_names, LABELS))
         raise UspaceError(f"There is no grading rule {rule!r} here: choose from {choices}.")
 
 
@@ -221,13 +221,14 @@ class Grader:
     def known(
         self, rule: str, cell: Cell, trace: Trace, judge: str | None = None
     ) -> Verdict | None:
-        """Return the verdict of one rule, or None if the answer still has to be graded.
+        """Return a rule's verdict if it is already known, or None if the answer needs grading.
 
-        An answer has to be graded again if its stored verdict is outdated.
+        Unlike `verdict_by_rule`, this method never runs a string rule or the judge, and never
+        returns an outdated verdict.
 
         Args:
-            judge: A model's name from `judge_name`. If one is given, the `judge` rule also has to
-                grade an answer again if another model made its stored verdict.
+            judge: A model's name from `judge_name`. If it is given, a verdict that a different
+                judge's model made does not count as known.
         """
         direct_verdict = self._direct_verdict(rule, cell, trace)
         if direct_verdict:
@@ -286,8 +287,7 @@ class Grader:
     def save(self, rule: str, cell: Cell, trace: Trace, verdict: Verdict) -> None:
         """Store a rule's verdict, with the rule's version."""
         record = {name: getattr(verdict, name) for name in _STORED_FIELDS}
-        # Without "status", an ungraded verdict with no prediction would be loaded as "no_answer".
-        if verdict.status == UNGRADED:
+        if verdict.status == UNGRADED:  # `_stored_verdict` cannot always infer this status.
             record["status"] = UNGRADED
         record["version"] = _rule_version(rule)
         self.store.save(rule, cell, trace, record)
@@ -352,13 +352,15 @@ def _stored_verdict(record: Json) -> Verdict:
     # A string rule gives the same verdict in every run, so its origin is not worth naming.
     if is_from_another_run and is_from_judge_or_label:
         reason += f", as stored in {record['folder']}"
+    # If `prediction` and `correct` are both None, the rule found no answer in the text, unless
+    # `Grader.save` stored a different status.
+    fallback_status = record.get("status", "no_answer")
     return Verdict(
         prediction=record.get("prediction"),
         correct=record["correct"],
         reason=reason,
         by=record.get("by", ""),
-        # This status applies only if `prediction` and `correct` are both None.
-        status_if_ungraded=record.get("status", "no_answer"),
+        status_if_ungraded=fallback_status,
     )
 
 

@@ -116,40 +116,40 @@ class AnswerFilter(Filter):
             return []
         table = answer_table_of(answers)
         (cell,) = table.cells
-        # The table has the cell's rows, followed by a row for each missing answer (whose request
-        # failed). So `row` is also an index into the cell, unless the answer is missing.
-        row_of = {item_id: row for row, item_id in enumerate(table.rows[columns.ID])}
+        # A missing answer, such as one whose request failed, has a row in the table only.
+        table_row_of = {item_id: row for row, item_id in enumerate(table.rows[columns.ID])}
+        cell_row_of = {item_id: row for row, item_id in enumerate(cell.ids)}
         statuses = table.rows[columns.STATUS].tolist()
         question_keys = table.rows[columns.QUESTION].tolist()
         forced = table.rows[columns.FORCED].tolist()
         # With many lacking answers, any accuracy would be biased, so all its values are None.
         reports_accuracy = not cell.lacks_many_answers
-        # `acc_all` also requires that at most 1% of the answers are undecided, and that none awaits
-        # a judge or a label.
         reports_acc_all = reports_accuracy and cell.is_nearly_fully_graded
         results = []
         for answer in answers:
-            row = row_of[answer.item_id]
+            table_row = table_row_of[answer.item_id]
+            status = statuses[table_row]
             values: dict[str, bool | None] = {"acc": None, "acc_all": None}
-            values |= {status: statuses[row] == status for status in (*STATUSES, UNGRADED)}
+            values |= {name: status == name for name in (*STATUSES, UNGRADED)}
             if cell.n_missing:
-                values[MISSING] = statuses[row] == MISSING
+                values[MISSING] = status == MISSING
             if answer.cell.run.settings.think_budget:
-                values["forced"] = forced[row]
+                values["forced"] = forced[table_row]
             if self.is_benchmark:
                 values["acc_paper"] = (
                     answer.verdict_under(PAPER_RULE).correct if reports_accuracy else None
                 )
             values["grader_failed"] = False
-            if statuses[row] != MISSING:
-                verdict = cell.answers[row].verdicts[cell.info.rule_in_use]
+            if status != MISSING:
+                cell_row = cell_row_of[answer.item_id]
+                verdict = cell.answers[cell_row].verdicts[cell.info.rule_in_use]
                 # `problem` says why grading did not finish, such as a timeout. It is usually None.
                 values["grader_failed"] = bool(verdict.problem)
-                if reports_accuracy and cell.scored[row]:
-                    values["acc"] = not cell.wrong[row]
-                if reports_acc_all and not cell.undecided[row]:
-                    values["acc_all"] = not cell.wrong[row]  # A failed answer counts as wrong.
-            question = question_keys[row] or answer.item_id  # A missing answer has the key "".
+                if reports_accuracy and cell.scored[cell_row]:
+                    values["acc"] = not cell.wrong[cell_row]
+                if reports_acc_all and not cell.undecided[cell_row]:
+                    values["acc_all"] = not cell.wrong[cell_row]  # A failed answer counts as wrong.
+            question = question_keys[table_row] or answer.item_id  # A missing answer's key is "".
             # A standard error needs the question, since answers to one question are correlated.
             for_stderr = {_stderr_name(name): (value, question) for name, value in values.items()}
             results.append(values | for_stderr)

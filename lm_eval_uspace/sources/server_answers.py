@@ -138,18 +138,15 @@ class ServerAnswers:
             completion = replace(completion, length=_SHORTEST_ANSWER)
         stops = setup.generation.stop_strings[request.item.kind]
         trace = self.reader.trace(completion, request.task, request.seed, request.item, stops)
-        # Our tasks give each prompt as a user's chat message. Built-in tasks use other forms.
-        is_builtin_task = setup.form != "user"
-        # A built-in task grades truncated answers too, so they must not stop its run.
-        if not (is_builtin_task and trace.failure_status == "truncated"):
-            monitor.check_server_answer(trace)
+        if trace.failure_status == "truncated" and _is_for_builtin_task(setup):
+            return  # A built-in task grades truncated answers too, so they must not stop its run.
+        monitor.check_server_answer(trace)
 
     def _get_completion(self, setup: Setup, request: AnswerRequest) -> Completion:
         """Return the request's stored completion, or else ask the server and store the result."""
         body = self.builder.body(setup, request)
         send = partial(self.builder.checked_completion, setup)
-        # A greedy completion can be reused even if it was requested with another budget.
-        return self.store.get(request, body, setup.generation.is_greedy, send)
+        return self.store.get(request, body, is_greedy=setup.generation.is_greedy, send=send)
 
     def _item_completion(
         self, setup: Setup, request: AnswerRequest, completion: Completion
@@ -200,6 +197,12 @@ class ServerAnswers:
                 "This model thinks, and an answer hit the budget. Add thinking=True to "
                 "--model_args for a thinking model's budget and sampling, or set max_gen_toks."
             )
+
+
+def _is_for_builtin_task(setup: Setup) -> bool:
+    # `form` says how to interpret an item's prompt. It is "user" for our tasks, and "task",
+    # "messages" or "raw" for built-in tasks.
+    return setup.form != "user"
 
 
 def _thinking_began_in_prompt(content: str) -> bool:

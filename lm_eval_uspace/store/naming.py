@@ -32,8 +32,8 @@ _HASH_DIGITS = 8
 class _NamedRun(SettingsModel):
     """Everything that a tag can list: a run's settings, and four more properties of the run.
 
-    The four are declared to affect the tokens only because `diff` skips a setting that affects
-    nothing. What a setting affects plays no other part in a tag.
+    The four properties use `Affects.TOKENS` so that `diff` compares them. It would skip a field
+    that is declared with `Affects.NOTHING`.
     """
 
     settings: Annotated[RunSettings, NestedSettings(is_inline=True)]
@@ -118,8 +118,7 @@ def distinguishing_tags(runs: Sequence[tuple[RunFolder, str]]) -> list[str]:
             tags = longer_tags
             listed_names.add(name)
 
-    # Tags can still be equal if they belong to the same run, and so have the same fingerprint, and
-    # their two long wordings were shortened to the same text.
+    # Tags can still be equal if one run has two long wordings that are shortened to the same text.
     if len(set(tags)) < len(runs):
         tags = [(*tag, f"no={number}") for number, tag in enumerate(tags, start=1)]
     return [", ".join(tag) for tag in tags]

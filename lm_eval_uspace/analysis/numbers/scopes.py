@@ -85,10 +85,11 @@ class Scope:
         `estimate("answers", "acc")`.
         """
         cells = self.cells_for(metric)
-        # A small task's metric is often NaN in a resample, and one such NaN spoils the mean over
-        # tasks. With `small_cells=True`, each NaN is replaced with its cell's value on the full
-        # data, so that the mean still has an interval.
-        return self.estimates.average(cells, score, metric, small_cells=self.has_small_tasks)
+        # Small tasks still enter the metrics that need no length bins, such as the raw AUROC. Their
+        # resamples are often NaN, which would leave the mean without an interval. So each NaN is
+        # filled with its cell's value on the full data.
+        fills_nan_resamples = self.has_small_tasks
+        return self.estimates.average(cells, score, metric, small_cells=fills_nan_resamples)
 
     def cells_for(self, metric: str) -> list[ScoredCell]:
         """Return the cells that a metric is averaged over.
@@ -242,4 +243,5 @@ def _is_constant(score: str, cells: list[ScoredCell]) -> bool:
             values = cell.scores[score][cell.scored_rows_with(score)]
             distinct_value_counts.append(len(np.unique(values)))
     n_scored = sum(cell.n_scored for cell in cells)
-    return max(distinct_value_counts) == 1 and n_scored > len(cells)
+    has_enough_answers = n_scored > len(cells)
+    return max(distinct_value_counts) == 1 and has_enough_answers

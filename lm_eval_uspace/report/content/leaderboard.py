@@ -198,9 +198,10 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
     ids = _item_ids(scope)
     n_answers = sum(len(cell.ids) for cell in scope.cells)
     builtin_items = f"{builtin.n:,}"
-    # `task.parts` lists the benchmark's subjects, and `builtin.parts` lists those that were run.
-    if len(builtin.parts) < len(builtin.task.parts):
-        builtin_items += f", from {len(builtin.parts)} of the {len(builtin.task.parts)} subjects"
+    n_subjects = len(builtin.task.parts)
+    n_subjects_run = len(builtin.parts)
+    if n_subjects_run < n_subjects:
+        builtin_items += f", from {n_subjects_run} of the {n_subjects} subjects"
     if builtin.right is None:
         builtin_items += "; run it with --log_samples to compare on shared items"
     else:
@@ -212,9 +213,10 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
     our_shots = our_prompt = our_generation = our_grading = _NOT_RECORDED
     if scope.run_folder_cells:  # This list is empty if our answers came from a score table.
         first_seed = scope.run_folder_cells[0]  # Its settings are shown for all seeds.
-        our_shots = _our_shots(first_seed.run_facts)
-        our_prompt = _our_prompt(first_seed.run_facts)
-        our_generation = _our_generation(first_seed.run_facts.run.settings)
+        run_facts = first_seed.run_facts
+        our_shots = _our_shots(run_facts)
+        our_prompt = _our_prompt(run_facts)
+        our_generation = _our_generation(run_facts.run.settings)
         rule = first_seed.cell.info.rule_in_use
         our_grading = f"the {rule} rule, on the answer without its thinking"
     return [

@@ -90,7 +90,8 @@ def per_task_topic(
     def section(analysis: Analysis) -> Section:
         # `by_task` calls `measure` for each model and task, drops None, and caches the results.
         result_by_scope = analysis.by_task(measure)
-        with_plots = scopes_with_plots(analysis, list(result_by_scope))
+        scopes = list(result_by_scope)
+        with_plots = scopes_with_plots(analysis, scopes)
         parts = []
         for scope, result in result_by_scope.items():
             part = Section(
@@ -103,13 +104,12 @@ def per_task_topic(
         overall_answer = None
         if summary and len(result_by_scope) > 1:
             overall_answer = list(summary(result_by_scope))
-        all_scopes = analysis.layout.tasks  # One scope for each model and task.
         # An answer names its scope if the report has several scopes, even if only one has a result.
-        built = section_from_parts(question, text, parts, overall_answer, named=len(all_scopes) > 1)
+        has_several_scopes = len(analysis.layout.tasks) > 1
+        built = section_from_parts(question, text, parts, overall_answer, named=has_several_scopes)
         if len(parts) > MOST_PARAGRAPHS and not overall_answer:
             # The answers are too many to open the section, and have stayed in their subsections.
-            scope_count = count_with_noun(result_by_scope)  # Such as "6 models".
-            built = replace(built, answer=[f"Each of the {scope_count} has its own answer below."])
+            built = replace(built, answer=[_pointer_to_subsections(scopes)])
         return replace(built, in_terminal=len(result_by_scope) <= most_in_terminal)
 
     def rows(table: PerTaskCsv[Result], analysis: Analysis) -> Rows:
@@ -119,6 +119,11 @@ def per_task_topic(
                 yield [scope.model, scope.task, *row]
 
     return Topic(section, {name: partial(rows, table) for name, table in results.items()})
+
+
+def _pointer_to_subsections(scopes: Sequence[Scope]) -> str:
+    # The noun depends on how the scopes differ: "6 models", "6 tasks", "6 pairs of model and task".
+    return f"Each of the {count_with_noun(scopes)} has its own answer below."
 
 
 def section_from_parts(

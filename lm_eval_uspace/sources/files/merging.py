@@ -2,6 +2,7 @@
 
 A *group* is a `SavedAnswers`: one file's answers of one model to one task under one seed. If a
 request asked for several answers, each group holds one of them, and its `sample` says which one.
+Each sample is stored under a seed of its own (`SavedAnswers.cell_seed`), and so fills its own cell.
 A `SpooledAnswer` is a small handle to an answer that is kept in a temporary file.
 
 A group has two lists. `answers` holds the requests that got a completion, even a void one, as when
@@ -51,17 +52,12 @@ def merge_groups(groups: Sequence[SavedAnswers]) -> list[SavedAnswers]:
         for group in all_samples + adopted_groups:
             batch_ids.update(spooled.item_id for spooled in group.answers + group.failed)
         trusts_zeros = _has_real_logprobs(all_samples)
-        # Each sample gets its own cell. `adopted_groups` must come last in the list, because
-        # `_joined` takes the model and the settings from its first group.
         for same_sample in group_by(all_samples, lambda group: group.sample).values():
             is_batch = any(group.is_batch for group in same_sample)
+            # `same_sample` comes first, because the first group supplies the model and settings.
+            joined = _joined(same_sample + adopted_groups)
             merged.append(
-                replace(
-                    _joined(same_sample + adopted_groups),
-                    is_batch=is_batch,
-                    batch_ids=batch_ids,
-                    trusts_zeros=trusts_zeros,
-                )
+                replace(joined, is_batch=is_batch, batch_ids=batch_ids, trusts_zeros=trusts_zeros)
             )
     return merged
 
@@ -87,7 +83,8 @@ def _key_without_sample(group: SavedAnswers) -> str:
 
 def _may_belong_to(without_model: SavedAnswers, group: SavedAnswers) -> bool:
     """Return whether the requests in `without_model` may have been sent in the run of `group`."""
-    if group.kind not in _FORMATS_WITH_FAILED_REQUESTS:
+    file_format = group.kind
+    if file_format not in _FORMATS_WITH_FAILED_REQUESTS:
         return False
     # The tasks need no comparing: one import reads all files of these formats as the same task.
     if without_model.seed != group.seed:
