@@ -147,8 +147,8 @@ def _average(
     """Average a pair's differences over the cells, and derive the interval and the verdict."""
     # In a small task, a resample may draw no wrong answer, which makes its metric NaN. In a mean
     # over several tasks, these NaNs could leave too few resamples for an interval.
-    # `small_cells=True` replaces each NaN with the cell's value without resampling.
-    mean_difference = average_with_interval(series, level, small_cells=scope.has_small_tasks)
+    # `fill_nans=True` replaces each NaN with the cell's value without resampling.
+    mean_difference = average_with_interval(series, level, fill_nans=scope.has_small_tasks)
     return to_comparison(mean_difference, pair.metric, level)
 
 

@@ -84,7 +84,7 @@ class _CacheKey(NamedTuple):
 
     cells: tuple[ScoredCell, ...]
     key: ResultKey
-    small_cells: bool
+    fill_nans: bool
 
 
 class Estimates:
@@ -107,21 +107,21 @@ class Estimates:
         return map_cells(partial(_cell_series, resamples=self.resamples), self.resamplers.values())
 
     def average(
-        self, cells: Sequence[ScoredCell], score: str, metric: str, *, small_cells: bool = False
+        self, cells: Sequence[ScoredCell], score: str, metric: str, *, fill_nans: bool = False
     ) -> Estimate:
         """Return the average over those cells that have the score.
 
         If many answers are lacking, an accuracy's value is NaN, and `low` and `high` come from
-        `accuracy_bounds`. Set `small_cells` if some cells are so small that their resamples are
+        `accuracy_bounds`. Set `fill_nans` if some cells are so small that their resamples are
         often NaN. `average_with_interval` then fills those in.
         """
         key = (score, metric)
-        cache_key = _CacheKey(tuple(cells), key, small_cells)
+        cache_key = _CacheKey(tuple(cells), key, fill_nans)
         if cache_key not in self._averages:
             is_precomputed = bool(self.auroc_series) and metric in AUROCS
             results = self.auroc_series if is_precomputed else self.series
             series = {cell: results[cell][key] for cell in cells if key in results[cell]}
-            estimate = average_with_interval(series, LEVEL, small_cells=small_cells)
+            estimate = average_with_interval(series, LEVEL, fill_nans=fill_nans)
             if score == ANSWERS and any(cell.lacks_many_answers for cell in cells):
                 low, high = accuracy_bounds(cells, metric)
                 reason = describe_lacking_answers(cells)
@@ -164,21 +164,21 @@ def resample_aurocs(all_estimates: Sequence[Estimates], resamples: int) -> None:
 
 
 def average_with_interval(
-    series: Mapping[ScoredCell, BootstrapSeries], level: float, *, small_cells: bool = False
+    series: Mapping[ScoredCell, BootstrapSeries], level: float, *, fill_nans: bool = False
 ) -> Estimate:
     """Average one result over cells, with its interval at some level.
 
     Args:
         series: The result in each cell.
         level: The interval's confidence level, such as 0.95.
-        small_cells: Whether some cells are so small that a resample often draws no wrong answer,
+        fill_nans: Whether some cells are so small that a resample often draws no wrong answer,
             which makes a metric NaN. If True, such a NaN is replaced with the cell's value on the
             full data. Otherwise, many small cells would leave the average without an interval.
     """
     if not series:
         return Estimate(np.nan, np.nan, np.nan, np.nan, n=0, reason="no item has it")
     values = {cell: result.values for cell, result in series.items()}
-    if small_cells:  # Each `row` is one cell's series, so `row[0]` is the value on the full data.
+    if fill_nans:  # Each `row` is one cell's series, so `row[0]` is the value on the full data.
         values = {cell: np.where(np.isnan(row), row[0], row) for cell, row in values.items()}
     mean = average(_correlate_unmatched_cells(values))
     without_resamples = {cell: row[:1] for cell, row in values.items()}

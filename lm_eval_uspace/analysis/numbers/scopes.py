@@ -89,7 +89,7 @@ class Scope:
         # resamples are often NaN, which would leave the mean without an interval. So each NaN is
         # filled with its cell's value on the full data.
         fills_nan_resamples = self.has_small_tasks
-        return self.estimates.average(cells, score, metric, small_cells=fills_nan_resamples)
+        return self.estimates.average(cells, score, metric, fill_nans=fills_nan_resamples)
 
     def cells_for(self, metric: str) -> list[ScoredCell]:
         """Return the cells that a metric is averaged over.
@@ -176,11 +176,11 @@ class Scope:
     @cached_property
     def _small_cells(self) -> set[ScoredCell]:
         """The cells of the tasks in which some model or seed has no length-controlled AUROC."""
-        small_cells = set()
+        fill_nans = set()
         for task_cells in group_by(self.cells, lambda cell: cell.task).values():
             if why_no_length_control(task_cells):
-                small_cells.update(task_cells)
-        return small_cells
+                fill_nans.update(task_cells)
+        return fill_nans
 
 
 @dataclass(frozen=True)
