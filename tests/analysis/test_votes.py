@@ -176,7 +176,7 @@ def test_the_majoritys_gain_is_the_difference_of_the_two_accuracies_beside_it(tm
     columns = dict(zip(COLUMNS, zip(*rows, strict=True), strict=True))
     report = Report(tmp_path / "out", write_table(tmp_path / "t.csv", columns))
     assert "One answer is right on 83.3%, and the majority of 2 on 83.3%" in report.text
-    assert "that is a gain of +0.0" in report.text
+    assert "that is a gain of 0.0 " in report.text
 
 
 def test_an_unlabelled_answer_still_counts_in_the_others_disagreement(tmp_path):

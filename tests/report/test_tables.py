@@ -295,7 +295,7 @@ def test_a_tasks_verdict_does_not_grade_an_undecided_answer(tmp_path):
     columns = make_columns([("m", "t", 1)])
     is_undecided = np.arange(250) % 10 == 0
     columns["status"] = np.where(is_undecided, "ungraded", "scored")
-    columns["counts_as"] = np.where(is_undecided, "undecided", "scored")
+    columns["why_ungraded"] = np.where(is_undecided, "undecided", "")
     columns["correct"] = np.where(is_undecided, "", columns["correct"])
     plain = Report(tmp_path / "plain", write_table(tmp_path / "t.csv", columns))
     columns["task_correct"] = np.where(is_undecided, "1", "")
