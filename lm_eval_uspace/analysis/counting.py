@@ -160,11 +160,12 @@ def classify(
     classes[rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()] = FAILED
     classes[reasons == UNDECIDED] = UNDECIDED
 
+    # For sampling, a rule's result counts as a label, even if it is "undecided". An answer that is
+    # failed, missing or awaiting the judge is neither labelled nor unlabelled.
     unlabelled = rows[columns.WHY_UNGRADED].isin(UNLABELLED).to_numpy()
-    # "Labelled" also covers the answers that a rule graded, even if the rule could not decide.
     labelled = (classes == SCORED) | (classes == UNDECIDED)
     lacks_many_answers = (classes == LACKING).sum() > MAX_MISSING_SHARE * len(rows)
-    label_bias = ""
+    unresolved_bias = ""
     if lacks_many_answers and unlabelled.any() and labelled.any():
         order = _shuffled_rows(rows)
         bias = find_label_bias(rows, scores, origins, labelled, unlabelled, alpha)
@@ -176,10 +177,11 @@ def classify(
         if not bias:
             _keep_labelled_sample(classes, order, labelled, unlabelled)
         else:
+            # The labels as a whole are biased, even if a prefix of them is a random sample.
             reasons[reasons == NO_LABEL] = BIASED_LABELS  # This records the bias in items.csv.
             has_random_sample = _keep_labelled_prefix(classes, order, labelled, unlabelled)
             if not has_random_sample:
-                label_bias = bias
+                unresolved_bias = bias
 
     # A lacking answer is either ungraded, for the reason that its row gives, or missing.
     lacking_reasons = np.where(status == UNGRADED, reasons, MISSING)[classes == LACKING]
@@ -189,7 +191,8 @@ def classify(
         columns.COUNTS_AS: columns.text_column(classes, rows.index),
         columns.WHY_UNGRADED: columns.text_column(reasons, rows.index),
     }
-    return Classification(rows.assign(**new_columns), Shortfall(counts, len(rows), label_bias))
+    shortfall = Shortfall(counts, total=len(rows), label_bias=unresolved_bias)
+    return Classification(rows.assign(**new_columns), shortfall)
 
 
 def alpha_per_cell(cell_rows: Iterable[pd.DataFrame]) -> float:

@@ -28,9 +28,6 @@ from lm_eval_uspace.utils.formatting import counted, percent, percent_with_symbo
 # When no threshold passes, the advice is based on the thresholds' error rates. It ignores any
 # threshold that keeps fewer answers than this, because such a rate is mostly noise.
 _MIN_KEPT_FOR_RATE = 30
-# The test searches twice for a threshold. Each search begins at its own threshold, and tries higher
-# ones until one fails. The searches share the significance level, 1 - `level`, equally.
-_N_SEARCHES = 2
 
 
 def result_sentences(calibration: Calibration, risk: float, level: float) -> Iterator[str]:
@@ -90,7 +87,7 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
     usable_indices = np.flatnonzero(kept >= _MIN_KEPT_FOR_RATE)
     if not len(usable_indices):
         # No error rate is reliable, so advise the fewest labels that could pass in the best case.
-        alpha = (1 - level) / _N_SEARCHES
+        alpha = (1 - level) / 2  # The same significance level as in `kept_needed`.
         # With n kept answers and no error, the p-value is (1 - risk)^n. It must be at most alpha.
         fewest_kept = math.ceil(math.log(alpha) / math.log(1 - risk))
         # The questions are split into `PARTS` equal parts, and the test gets all parts but one.
@@ -130,10 +127,7 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
 
 def condition_sentences(conditions: GateConditions) -> Iterator[str]:
     """Say for which model, questions and wording the gate's risk is valid."""
-    stored_grading = conditions.labels  # Such as "careful", or "labels, and else careful".
-    graded_by = stored_grading.replace(
-        f"{LABELS}, and else ", "your labels where there are any, and otherwise by "
-    )
+    graded_by = _spell_out_grading(conditions.labels)
     yield (
         f"The gate is valid for {conditions.model} under the same settings, on questions like the "
         f"labelled ones. It is only as good as the grading of their answers (by {graded_by})."
@@ -144,3 +138,13 @@ def condition_sentences(conditions: GateConditions) -> Iterator[str]:
         yield "Ask in the run's wording, which gate.prompt(question) gives."
     else:
         yield "The gate stores no prompt template. Use the same one as for the labelled questions."
+
+
+def _spell_out_grading(grading: str) -> str:
+    """Reword a gate's stored description of its grading, so that it can follow "graded by".
+
+    "labels, and else careful" becomes "your labels where there are any, and otherwise by careful".
+    A rule's name alone, such as "careful", is unchanged.
+    """
+    stored_phrase = f"{LABELS}, and else "
+    return grading.replace(stored_phrase, "your labels where there are any, and otherwise by ")

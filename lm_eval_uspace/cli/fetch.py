@@ -64,10 +64,9 @@ def run(args: argparse.Namespace) -> int:
     _fetch_items(flags)
     _fetch_model(flags)
     _fetch_helper_models(args)
-    # A run that is graded by the judge needs it even without --judge. For example, the setting
-    # "judge+labels" is split into the rule "judge" and True.
     grading_rule, _uses_labels = split_grading(flags.metadata.get("grading"))
-    if args.judge or grading_rule == JUDGE:
+    run_needs_judge = grading_rule == JUDGE
+    if args.judge or run_needs_judge:
         _fetch_judge(args.judge)
     print_safely(
         f"Everything is in the Hugging Face cache and in {cache_dir()}. On a machine that can read "
@@ -98,8 +97,8 @@ def _fetch_model(flags: RunFlags) -> None:
     if not isinstance(source, WeightsSource):
         return
     recorder = source.recorder
-    # We compute the run's settings only for the side effect. Doing so downloads every file that the
-    # run needs, but does not load the weights. `source.engine` is the source's name and options.
+    # Computing the run's settings downloads every file that the run needs, without loading the
+    # weights. The settings themselves are not used.
     recorder.settings(recorder.default_setup(flags.system), source.engine)
     # The user or the model's profile may name a lens by its path or URL. Otherwise there is none to
     # download: the run fits its own lens ("auto" or "fit"), or uses none ("off").

@@ -99,7 +99,7 @@ def judge_all(answers: Sequence[tuple[str, Gold]], name: str | None = None) -> l
 
 def _is_builtin_task(gold: Gold) -> bool:
     """Return whether the gold is from a built-in task."""
-    # `accepts_match_without_judge` is False for the golds of built-in tasks, and for no others.
+    # Only `Gold.from_builtin_task` sets this field to False.
     return not gold.accepts_match_without_judge
 
 
@@ -156,7 +156,7 @@ def _query_if_in_doubt(text: str, gold: Gold, careful_verdict: Verdict) -> Judge
 
 
 def _query_for_assertion(text: str, golds: list[str], question: SplitQuestion) -> JudgeQuery:
-    """Return a query on whether the answer asserts one gold, however many words the two share."""
+    """Return a query that asks whether the answer asserts a gold, without the overlap test."""
     contained_golds = phrases.golds_in(text, golds)
     main_gold = golds[0]
     gold_for_judge = contained_golds[0] if contained_golds else main_gold

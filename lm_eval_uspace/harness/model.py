@@ -142,8 +142,8 @@ class UspaceLM(LM):
                 "The uspace tasks do not support --apply_chat_template NAME. Drop the name, and "
                 "give chat_template_args: {chat_template: NAME} in a profile."
             )
-        # Reject an unknown grading rule. While recording, skip this check: a built-in task's metric
-        # is then a valid rule too, and `evaluate_recording` has already checked the name.
+        # Reject an unknown grading rule. While recording, `evaluate_recording` has done so already.
+        # Do not repeat it then: its check also allows the built-in tasks' metrics as rules.
         if not self._is_recording:
             for grading in {request.task.grading for request in requests}:
                 check_grading(grading)
@@ -292,10 +292,10 @@ class UspaceLM(LM):
         return replace(self.source.setup(settings), form="messages" if is_chat else "task")
 
     def why_not_recordable(self, gen_kwargs: Json) -> str | None:
-        """Return why a built-in task with these settings must run unrecorded, or None.
+        """Return None if a built-in task with these settings can be recorded, and otherwise raise.
 
-        Only a subclass with local weights returns a reason. A server cannot run a task unrecorded,
-        so this version raises an error instead if the task has a setting that is not supported.
+        `UspaceHF` overrides this method to return the reason instead of raising, because it can run
+        such a task unrecorded. A server cannot.
         """
         settings = normalize_gen_kwargs(gen_kwargs, LM_EVAL_BUDGET)
         unsupported = set(settings) - set(SUPPORTED_SETTINGS)
@@ -309,7 +309,8 @@ class UspaceLM(LM):
 
     def _refuse_requests(self, _requests: Any) -> list[Any]:
         """Raise the error for requests that only a model with local weights can answer."""
-        # Without the hook, even a task that a server can run ends up here. Report that cause first.
+        # If the hook is missing, lm-eval calls `generate_until` in place of `record_builtin`, so
+        # even a task that a server can run ends up here. Report that cause first.
         self._require_hook()
         raise UspaceError(
             "A chat server gives one generated answer to an item, and no likelihood of a given "
@@ -320,7 +321,7 @@ class UspaceLM(LM):
     rank_options = _refuse_requests
     loglikelihood = _refuse_requests
     loglikelihood_rolling = _refuse_requests
-    generate_until = _refuse_requests  # A recorded task's requests go to `record_builtin` instead.
+    generate_until = _refuse_requests
 
     def _require_hook(self) -> None:
         """Raise if built-in tasks should be recorded, but `around_evaluation` was not called."""

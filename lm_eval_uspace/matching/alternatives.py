@@ -146,20 +146,31 @@ def _alternatives(question: str, gold: str) -> list[str]:
     for index, joiner in enumerate(joiners):
         left = _WORD.findall(pieces[index])
         right = _WORD.findall(pieces[index + 1])
-        # The entry that ends at the joiner is found by reading the words backwards.
-        last_of_left = _first_entry(left[::-1], gold_length, skipped)[::-1]
-        is_short = 0 < len(right) <= _MOST_WORDS_IN_ENTRY
-        right_looks_like_entry = is_short and not _QUESTION_WORD.search(" ".join(right))
         joiner_is_or = bool(joiner["word"])
         if joiner_is_or:
-            entries += [last_of_left, _first_entry(right, gold_length, skipped)]
-        elif right_looks_like_entry:  # A separator, such as a comma, need not be part of a list.
+            entries.append(_last_entry(left, gold_length, skipped))
+            entries.append(_first_entry(right, gold_length, skipped))
+        elif _looks_like_entry(right):  # "tin", after the comma in "Is it iron, tin or lead?"
             entries.append(right)
-            # In "Is it iron, tin or lead?", the word before the comma is an alternative too. In
-            # "Which is bigger, Mars or Venus?" it is not, and the question word shows this.
-            if not _QUESTION_WORD.search(" ".join(left)):
-                entries.append(last_of_left)
+            # "Is it iron" ends in an entry too, but a question such as "Which is bigger" does not.
+            if not _has_question_word(left):
+                entries.append(_last_entry(left, gold_length, skipped))
     return [" ".join(entry) for entry in entries if entry]
+
+
+def _looks_like_entry(piece: list[str]) -> bool:
+    """Return whether the words after a separator are an entry, as opposed to a clause."""
+    return 0 < len(piece) <= _MOST_WORDS_IN_ENTRY and not _has_question_word(piece)
+
+
+def _has_question_word(piece: list[str]) -> bool:
+    return bool(_QUESTION_WORD.search(" ".join(piece)))
+
+
+def _last_entry(piece: list[str], gold_length: int, skipped: frozenset[str]) -> list[str]:
+    """Return the entry that a list of words ends with. This mirrors `_first_entry`."""
+    entry_backwards = _first_entry(piece[::-1], gold_length, skipped)
+    return entry_backwards[::-1]
 
 
 def _first_entry(piece: list[str], gold_length: int, skipped: frozenset[str]) -> list[str]:
@@ -171,8 +182,8 @@ def _first_entry(piece: list[str], gold_length: int, skipped: frozenset[str]) ->
     content = list(dropwhile(lambda word: word.lower() in skipped, piece)) or piece
     name = list(takewhile(lambda word: word[0].isupper(), content))
     entry = content[: max(len(name), gold_length)]
-    # Drop small words at the end. For example, "Is Mars or ..." is read backwards from "or" as
-    # ["Mars", "Is"], and the capital letter makes "Is" look like part of the name.
+    # Drop small words at the end. For example, `_last_entry` passes "Is Mars" as ["Mars", "Is"],
+    # and the capital letter makes "Is" look like part of the name.
     while entry and entry[-1].lower() in _SMALL_WORDS:
         entry.pop()
     return entry

@@ -93,7 +93,7 @@ class GenerationMonitor(Progress):
         if self._left_to_check == 0 or finish is None:
             return
 
-        # The other faults in `FAULTS` are found from a whole trace, which is not available here.
+        # Only these three of the `FAULTS` can be detected without a whole trace.
         faults = set()
         if finish == "length":
             faults.add("truncated")
@@ -169,7 +169,6 @@ class GenerationMonitor(Progress):
             return
         marker = marker_of_any_thinking(text)
         if marker:
-            # `thinking=False` does not stop this model from thinking. It only disables this check.
             excerpt = repr(text)[:80]
             raise UspaceError(
                 f"This model thinks, though its chat template does not say so: it wrote "

@@ -118,7 +118,7 @@ class GenerationSettings(SettingsModel):
         # A gate made on a server that ignores `top_k` does not hold for local weights that use it.
         Setting(Affects.TOKENS, "server's own sampling", gate=GateCheck.ACROSS_SOURCES),
     ] = None
-    """The sampling options that keep the server's own value, such as ["top_k"].
+    """The names of the sampling options for which the server uses its own value, such as ["top_k"].
 
     The server refuses or ignores our values for these options. None if there are no such options.
     """
@@ -200,7 +200,7 @@ class WeightsIdentity(SettingsModel):
 class PromptSettings(SettingsModel):
     """How an item's text becomes the model's prompt.
 
-    The last three fields are None for a run without local weights, whose chat template is unknown.
+    Without local weights, the chat template is unknown, so only `format` and `system` are set.
     """
 
     format: Annotated[str, Setting(Affects.TOKENS, "prompt_format")]
@@ -290,9 +290,12 @@ class RunSettings(SettingsModel):
     generation: Annotated[GenerationSettings | None, NestedSettings()] = None
     prompt: Annotated[PromptSettings | ChoiceSettings | None, NestedSettings()] = None
     marker: Annotated[ThinkingMarker | None, NestedSettings()] = None
-    """None for a model that does not think, and for a run without weights."""
+    """What ends the thinking. None if the model does not think, or without local weights."""
     basis: Annotated[BasisSettings | None, NestedSettings(gate=GateCheck.IF_LENS_MATTERS)] = None
-    """`NO_BASIS` for a run without a basis, except that a multiple-choice run has None."""
+    """How the basis is made, or `NO_BASIS` if the run has none.
+
+    It is None only in a multiple-choice run. `has_basis` is False in both cases.
+    """
     reading: Annotated[ReadingSettings | None, NestedSettings(is_inline=True)] = None
     """Set only for imported answers that were not replayed. Their `generation` is None."""
     request: Annotated[RequestSettings | None, NestedSettings(gate=GateCheck.NEVER)] = None

@@ -86,10 +86,9 @@ class Scope:
         """
         cells = self.cells_for(metric)
         # Small tasks still enter the metrics that need no length bins, such as the raw AUROC. Their
-        # resamples are often NaN, which would leave the mean without an interval. So each NaN is
-        # filled with its cell's value on the full data.
-        fills_nan_resamples = self.has_small_tasks
-        return self.estimates.average(cells, score, metric, fill_nans=fills_nan_resamples)
+        # resamples are often NaN, which would leave the mean without an interval. `fill_nans`
+        # replaces each NaN with its cell's value on the full data.
+        return self.estimates.average(cells, score, metric, fill_nans=self.has_small_tasks)
 
     def cells_for(self, metric: str) -> list[ScoredCell]:
         """Return the cells that a metric is averaged over.
@@ -176,11 +175,11 @@ class Scope:
     @cached_property
     def _small_cells(self) -> set[ScoredCell]:
         """The cells of the tasks in which some model or seed has no length-controlled AUROC."""
-        fill_nans = set()
+        small_cells = set()
         for task_cells in group_by(self.cells, lambda cell: cell.task).values():
             if why_no_length_control(task_cells):
-                fill_nans.update(task_cells)
-        return fill_nans
+                small_cells.update(task_cells)
+        return small_cells
 
 
 @dataclass(frozen=True)

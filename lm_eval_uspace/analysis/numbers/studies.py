@@ -32,7 +32,6 @@ from lm_eval_uspace.utils.grouping import group_by
 
 LENS_SCORES = ("a_cone", "ulens")
 # The intervals of the doubt shares need at least this many right answers, and as many wrong ones.
-# The number is a choice.
 _FEWEST_OF_EACH = 10
 
 PaddingEffects = dict[tuple[int, str], Interval]
@@ -174,7 +173,8 @@ def doubt_shares(scope: Scope) -> DoubtShares | None:
     """
     if any(cell.info.shares_by_tenth is None for cell in scope.cells):
         return None
-    cells = [_only_measured_answers(cell) for cell in scope.cells]
+    # `measured_rows` selects the answers that metrics may use, normally all scored ones.
+    cells = [cell.with_rows(cell.rows[cell.measured_rows]) for cell in scope.cells]
     # `by_tenth` is [answers, tenths, categories], and `at_readout` is [categories, answers].
     by_tenth = np.concatenate([np.asarray(cell.shares_by_tenth) for cell in cells])
     at_readout = np.concatenate([cell.rows[list(DOUBT_SHARES)].to_numpy() for cell in cells]).T
@@ -183,16 +183,16 @@ def doubt_shares(scope: Scope) -> DoubtShares | None:
     if min((wrong & has_shares).sum(), (~wrong & has_shares).sum()) < _FEWEST_OF_EACH:
         return None
 
-    # `shares` maps (category, verdict, tenth) to an array [answers]. At the read-out, the tenth is
-    # None. Answers with the other verdict are set to NaN, which the means ignore.
+    # `shares` maps (category, group, tenth) to an array [answers]. The group is "right" or "wrong",
+    # and answers outside it are NaN, which the means ignore. At the read-out, the tenth is None.
     shares: dict[tuple[str, str, int | None], Floats] = {}
-    for verdict, has_verdict in (("right", ~wrong), ("wrong", wrong)):
+    for group, in_group in (("right", ~wrong), ("wrong", wrong)):
         for index, category in enumerate(DOUBT_KINDS):
             for number in range(1, TENTHS + 1):
                 in_tenth = by_tenth[:, number - 1, index]
-                shares[category, verdict, number] = np.where(has_verdict, in_tenth, np.nan)
+                shares[category, group, number] = np.where(in_group, in_tenth, np.nan)
         for index, category in enumerate(DOUBT_KINDS):
-            shares[category, verdict, None] = np.where(has_verdict, at_readout[index], np.nan)
+            shares[category, group, None] = np.where(in_group, at_readout[index], np.nan)
     questions = number_questions(np.concatenate([_question_keys(cell) for cell in cells]))
     # The right and the wrong answers must get the same resamples, because their means are
     # subtracted below. Each mean is a series: the mean, followed by the mean in each resample.
@@ -200,25 +200,16 @@ def doubt_shares(scope: Scope) -> DoubtShares | None:
     means = dict(zip(shares, series, strict=True))
 
     by_tenth_of_thinking = {}
-    for (category, verdict, tenth), mean in means.items():
+    for (category, group, tenth), mean in means.items():
         if tenth is not None:
-            n = _count_not_nan(shares[category, verdict, tenth])
-            by_tenth_of_thinking[category, verdict, tenth] = percentile_interval(mean, LEVEL, n)
+            n = _count_not_nan(shares[category, group, tenth])
+            by_tenth_of_thinking[category, group, tenth] = percentile_interval(mean, LEVEL, n)
     gaps = {}
     level = bonferroni_level(len(DOUBT_KINDS))
     for index, category in enumerate(DOUBT_KINDS):
         gap = means[category, "wrong", None] - means[category, "right", None]
         gaps[category] = percentile_interval(gap, level, _count_not_nan(at_readout[index]))
     return DoubtShares(by_tenth_of_thinking, gaps)
-
-
-def _only_measured_answers(cell: ScoredCell) -> ScoredCell:
-    """Keep a cell's scored answers, or no answers if its labels are a biased sample.
-
-    The returned cell's `shares_by_tenth` covers only the kept answers.
-    """
-    is_measured = cell.measured_rows
-    return cell.with_rows(cell.rows[is_measured])
 
 
 def _stored_studies(scope: Scope, study: str) -> Iterator[_Studied]:

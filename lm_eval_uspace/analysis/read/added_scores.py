@@ -86,12 +86,14 @@ def read_added_scores(
         One entry for each method in each part.
     """
     registered_formulas = user_formulas()
-    # An added score must not take the name of a score that a run gives by itself, such as `msp`.
-    # Registered scores are exempt: a user may add one to fill in the values that are NaN.
-    reserved_names = set(no_cost_score_names()) - registered_formulas.keys()
+    # The scores that a run gives without `uspace score`, such as `msp`. Registered scores are left
+    # out, because a user may add one to fill in its missing values.
+    builtin_names = set(no_cost_score_names()) - registered_formulas.keys()
     methods = []
     for part in parts:
-        taken_names = reserved_names & set(scores)
+        # An added score needs a name that neither a built-in score in `scores` nor another added
+        # score of this part has. Different parts may repeat a name, and their values are merged.
+        taken_names = builtin_names & set(scores)
         for stored in stored_scores(part):
             # `records` maps an item's id to {"values": {score name: value}, "counts": {...}}. The
             # counts are tallies that the method keeps for the report.

@@ -158,8 +158,8 @@ def _summary_sentence(control: Control, scopes: Sequence[Scope]) -> str:
         estimates = [control.estimate(scope, name, metric) for scope in scopes_by_score[name]]
         return median(estimate.value for estimate in estimates)
 
-    # Each median is followed by its number of scopes: "6 models" if there is only one task, and
-    # otherwise "12 tables", since the report shows each scope as a table.
+    # The sentence counts the scopes behind each median, as "6 models" if there is only one task.
+    # Otherwise it says "12 tables", since the report shows each scope as a table.
     has_one_task = len({scope.task for scope in scopes}) == 1
     scope_noun = "model" if has_one_task else "table"
     clauses = []
@@ -222,8 +222,7 @@ def _result_rows(analysis: Analysis) -> Rows:
     if analysis.entropy_control:
         # If the user passed `--control` for the entropy, that control is already listed.
         controls.setdefault(ENTROPY, analysis.entropy_control)
-    # Reading `analysis.layout` would compute the fitted scores, which is slow, and `control.scores`
-    # leaves them out anyway. `unfitted_layout` has the same scopes without those scores.
+    # These rows have no fitted scores, so we use the layout that does not compute them.
     for scope in analysis.unfitted_layout.tasks:
         for control in controls.values():
             for score in control.scores(scope):

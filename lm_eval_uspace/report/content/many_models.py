@@ -19,7 +19,7 @@ from itertools import chain
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.difficulty import DIFFICULTY
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.score_names import score_names, unfitted_names
+from lm_eval_uspace.analysis.score_names import score_names
 from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.content import topic
 from lm_eval_uspace.report.content.charts import NO_VALUE, Chart, ChartRow, chart_figure
@@ -211,9 +211,8 @@ def _table(
         "In percent, with the lowest and the highest value in parentheses. 50 is chance. A "
         "controlled AUROC compares only answers that are alike in the control, within ten bins."
     )
-    # A user's score table can have its own column "difficulty", which is then among the cells'
-    # scores. The caption's definition may not hold for that column.
-    user_gave_difficulty = DIFFICULTY in unfitted_names(analysis.cells)
+    # Our definition of difficulty does not apply if the user's table has a score of that name.
+    user_gave_difficulty = DIFFICULTY in score_names(analysis.cells)
     if DIFFICULTY in analysis.controls and not user_gave_difficulty:
         caption += " Difficulty is the share of the other models that got the question wrong."
     if n_hidden > 0:
@@ -272,7 +271,6 @@ def _plot(
     )
     if any(row.label.endswith(_SPARSE_MARK) for row in rows):
         caption += f"{_SPARSE_MARK} Over 5% of this model's answers lack the score."
-    # `MOST_ILLUSTRATED` limits the plots in a section. Tests set it to 0 to skip the slow drawing.
-    plots_are_enabled = topic.MOST_ILLUSTRATED != 0
-    figure = chart_figure(chart) if with_figure and plots_are_enabled else None
+    max_plots = topic.MOST_ILLUSTRATED  # The limit for any section. Tests set it to 0 for speed.
+    figure = chart_figure(chart) if with_figure and max_plots != 0 else None
     return Plot("auroc", caption, figure, chart)

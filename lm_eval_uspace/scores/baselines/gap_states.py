@@ -10,7 +10,7 @@ width of the hidden state.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 
 import numpy as np
@@ -52,9 +52,13 @@ def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Flo
     def read_batch(batch: list[ForcedSequence]) -> Sequence[Tensor]:
         sums = torch.zeros(len(batch), len(blocks), width)
         n_positions = torch.zeros(len(batch), dtype=torch.int64)
-        # `chunks` feeds the model one chunk of positions at a time. Each forward pass runs inside
-        # `with _summing_outputs(blocks, sums, output_mask)`, whose mask marks the wanted positions.
-        for chunk in passes.chunks(batch, partial(_summing_outputs, blocks, sums)):
+
+        def add_to_sums(output_mask: Tensor) -> AbstractContextManager[None]:
+            return _summing_outputs(blocks, sums, output_mask)
+
+        # `chunks` feeds the model one chunk of positions at a time. It runs each forward pass in
+        # `with add_to_sums(output_mask)`, where the mask marks the wanted positions.
+        for chunk in passes.chunks(batch, hooks=add_to_sums):
             n_positions += chunk.output_mask.sum(dim=1)  # [batch, positions] -> [batch]
         return (sums / n_positions[:, None, None]).unbind()
 
@@ -68,12 +72,11 @@ def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Flo
 
 def _passes_for(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> ForcedPasses:
     """Return a `ForcedPasses` that gives outputs at all the wanted positions of these sequences."""
-    # `ForcedPasses` gives no outputs for the prefix that the given token lists share. That prefix
-    # never includes a list's last token, so it stops before the first wanted position.
-    ids_up_to_first_wanted = [
-        sequence.ids[: sequence.first_wanted_position + 1] for sequence in sequences
-    ]
-    return ForcedPasses(runner, ids_up_to_first_wanted)
+    # `ForcedPasses` uses `prompts` only to find a shared prefix, for which it gives no outputs. To
+    # keep the wanted positions out of that prefix, we end each prompt at the first wanted position.
+    # That position itself is safe, because a prompt's last token is never shared.
+    prompts = [sequence.ids[: sequence.first_wanted_position + 1] for sequence in sequences]
+    return ForcedPasses(runner, prompts=prompts)
 
 
 @contextmanager
@@ -217,8 +220,8 @@ class GapStates:
         text = f"{item.prompt[:position]}{instruction}\n\n{item.prompt[position:]}"
         if item.messages:  # The item is a conversation, and `text` replaces its last message.
             return prompt_encoder.encode(with_prompt(item, text))
-        # For a plain prompt, `prompt_encoder.encode` could cut off the start of a long text, and
-        # with it the instruction. `chat.encode` cuts nothing.
+        # `prompt_encoder.encode` never cuts a conversation, but it may cut off the start of a long
+        # plain prompt, and with it the instruction. `chat.encode` cuts nothing.
         return prompt_encoder.chat.encode(text)
 
 

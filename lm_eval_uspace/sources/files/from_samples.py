@@ -49,10 +49,10 @@ def read_samples(
         logger.warning("%s", note)
     for log in logs:
         if all(_has_generated_text(logged) for logged in log.items.values()):
-            samples = grade_repeats(log) if log.repeats > 1 else [log.items]
+            items_by_sample = grade_repeats(log) if log.repeats > 1 else [log.items]
             has_own_seed = log.seed != ""
             log_seed = int(log.seed) if has_own_seed else seed
-            yield from _sample_groups(log, samples, log_seed, spool)
+            yield from _sample_groups(log, items_by_sample, log_seed, spool)
         else:
             # Such a log needs no import, because a report can read its log-likelihoods directly.
             message = "%s ranks options and generates nothing. `uspace report` reads it as it is."
@@ -61,12 +61,12 @@ def read_samples(
 
 def _has_generated_text(logged: LoggedItem) -> bool:
     """Return whether the model wrote an answer to this item, instead of ranking its options."""
-    # `response` is only a summary: a text's length, or a dict of the options' log-likelihoods.
+    # `response` is an int (the text's length) if the model wrote text, and otherwise a dict.
     return isinstance(logged.response, int)
 
 
 def _sample_groups(
-    log: SampleLog, samples: list[dict[str, LoggedItem]], seed: int, spool: Spool
+    log: SampleLog, items_by_sample: list[dict[str, LoggedItem]], seed: int, spool: Spool
 ) -> list[SavedAnswers]:
     """Convert one log into a group of answers for each sample."""
     first_item = next(iter(log.items.values()))
@@ -91,7 +91,7 @@ def _sample_groups(
             results=log.results,
             logged=logged_items,
         )
-        for sample, logged_items in enumerate(samples)
+        for sample, logged_items in enumerate(items_by_sample)
     ]
     for item_id in log.items:
         # lm-eval duplicates some requests so that all its processes get the same number. An item
@@ -107,6 +107,7 @@ def _item_set(log: SampleLog) -> ItemSet:
     items = (_item_completions(log, item_id)[0].item for item_id in log.items)
     # The number of items in the whole task, before any `--limit`. 0 if the results lack it.
     task_size = log.results.get("n-samples", {}).get(log.task, {}).get("original", 0)
+    is_part_of_task = len(log.items) < task_size
     return ItemSet(
         source=f"{BUILTIN_TASK_PREFIX}{log.task}, from its logged samples",
         size=len(log.items),
@@ -114,10 +115,9 @@ def _item_set(log: SampleLog) -> ItemSet:
         ids_sha256=ids_sha256(log.items),
         content_sha256=_list_digest([item.id, item.prompt, item.gold] for item in items),
         is_paper=False,  # These are not the items that the paper used.
-        # Several commands may each have answered a part of the task. `setup_hash` is a hash of the
-        # settings that they share, and a report merges the parts that have the same `part_of`.
-        # `part_of` is "" unless the log is known to hold only a part.
-        part_of=log.setup_hash if len(log.items) < task_size else "",
+        # A report merges the parts of a task that have the same `part_of`. Logs belong together
+        # if the model was asked in the same way, which is what `setup_hash` identifies.
+        part_of=log.setup_hash if is_part_of_task else "",
     )
 
 
