@@ -350,7 +350,7 @@ class ScoredCell:
     @cached_property
     def task_judged_failures(self) -> Bools:
         """The failed answers, such as truncated ones, that a built-in task graded anyway."""
-        return self.failed & self.rows[columns.TASK_JUDGED].to_numpy()
+        return self.failed & self.rows[columns.FAILED_BUT_GRADED].to_numpy()
 
     @cached_property
     def finished_rows(self) -> Bools:

@@ -39,7 +39,7 @@ COUNTS_AS = "counts_as"
 """The answer's class, such as `scored`, `failed` or `lacking`, which `counting.py` assigns."""
 WRONG = "wrong"
 """Whether the answer is wrong. It is also True for an answer that was not graded at all."""
-TASK_JUDGED = "task_judged"
+FAILED_BUT_GRADED = "task_judged"
 """Whether this is a failed answer that a built-in task's metric (not the judge) graded anyway.
 
 For such an answer, `WRONG` is False if the metric counts it as right.

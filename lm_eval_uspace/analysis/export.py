@@ -125,9 +125,11 @@ def items_frame(table: AnswerTable) -> pd.DataFrame:
     if rows[columns.FORCED].any():
         exported[columns.FORCED] = rows[columns.FORCED].astype(float).where(has_answer)
     # A built-in task also grades answers whose status is not `scored`, such as truncated ones.
-    # `TASK_JUDGED` marks those rows, and their `WRONG` holds the task's verdict.
-    if rows[columns.TASK_JUDGED].any():
-        exported[columns.TASK_CORRECT] = correct.where(has_verdict | rows[columns.TASK_JUDGED])
+    # `FAILED_BUT_GRADED` marks those rows, and their `WRONG` holds the task's verdict.
+    if rows[columns.FAILED_BUT_GRADED].any():
+        exported[columns.TASK_CORRECT] = correct.where(
+            has_verdict | rows[columns.FAILED_BUT_GRADED]
+        )
     return pd.DataFrame(exported | _round_trip_columns(table))
 
 

@@ -79,7 +79,7 @@ def read_score_table(
     task_correct = _take_flag_column(table, columns.TASK_CORRECT, scores)
     uses_task_verdict = np.isin(status, columns.FAILURE_STATUSES) & (task_correct != "")
     wrong[uses_task_verdict] = task_correct[uses_task_verdict] == "0"
-    flag_columns = {columns.FORCED: forced, columns.TASK_JUDGED: uses_task_verdict}
+    flag_columns = {columns.FORCED: forced, columns.FAILED_BUT_GRADED: uses_task_verdict}
 
     # Drop the columns that only copy the verdicts or number the rows.
     for name in list(scores):

@@ -29,7 +29,7 @@ find an item's equal predictions. The finished answer table does not have it.
 _TEXT_COLUMNS = (columns.QUESTION, columns.WHY_UNGRADED, columns.PREDICTION, NORMALISED_PREDICTION)
 _FLAG_COLUMNS = (
     columns.FORCED,  # `think_budget` ended the answer's thinking.
-    columns.TASK_JUDGED,  # The answer failed, but a built-in task's metric graded it anyway.
+    columns.FAILED_BUT_GRADED,  # The answer failed, but a built-in task's metric graded it anyway.
 )
 
 

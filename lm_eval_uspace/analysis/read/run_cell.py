@@ -326,7 +326,7 @@ def _optional_columns(
         ],
         columns.LIVE_STATUS: _gather(records, columns.LIVE_STATUS),  # The status before grading.
         columns.FORCED: _gather(records, columns.FORCED, False),
-        columns.TASK_JUDGED: is_failed_but_graded,
+        columns.FAILED_BUT_GRADED: is_failed_but_graded,
         columns.PREDICTION: _gather(records, columns.PREDICTION, ""),
         # The prediction as a built-in task's metric compares it, such as "1000" for "$1,000".
         NORMALISED_PREDICTION: _gather(records, NORMALISED_PREDICTION, ""),
