@@ -160,12 +160,10 @@ def _store_row(
     if is_repeat and is_contradicted_by_label:
         counts.outdated += 1
         return
-    # A repeated row is stored again if it now covers a further copy of the answer, as in a new run.
-    # Otherwise the report would count that copy's label as inherited, which is a sign of bias.
-    is_stored_already = is_repeat and not _has_new_copy(answers, history)
+    is_stored_already = is_repeat and _is_every_copy_recorded(answers, history)
 
-    # An older release stored labels without the conversation that they belong to. Such an
-    # *unsettled* label is not used and is not in `history`, but the user can still withdraw it.
+    # A label from an older release is *unsettled* if we cannot tell which answer it was given for.
+    # Such a label is not in `history`, but the user can still withdraw it.
     has_label = earlier_value is not None or bool(labels.unsettled(cell, trace))
     withdraws_nothing = row.correct is None and not has_label
     if is_stored_already or withdraws_nothing:
@@ -187,10 +185,15 @@ def _store_row(
         counts.contradicting += 1
 
 
-def _has_new_copy(answers: list[tuple[Cell, Trace]], history: list[Label]) -> bool:
-    """Return whether `answers` has a copy for which none of the labels in `history` was given."""
+def _is_every_copy_recorded(answers: list[tuple[Cell, Trace]], history: list[Label]) -> bool:
+    """Return whether each copy in `answers` is listed by some label in `history`.
+
+    A label lists the copies that a person labelled. An unlisted copy, such as one in a newer run,
+    gets the label only because its text is identical. That happens mostly to right answers, so the
+    report treats many such labels as a biased sample. Storing the row again lists the new copy.
+    """
     labelled_places = {place for label in history for place in label.given_for}
-    return any(Place.from_trace(cell, trace) not in labelled_places for cell, trace in answers)
+    return all(Place.from_trace(cell, trace) in labelled_places for cell, trace in answers)
 
 
 class _ReportVerdicts:

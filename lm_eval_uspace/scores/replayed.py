@@ -38,8 +38,8 @@ def rich_needs(definitions: Iterable[Score]) -> set[RichSignal]:
 def check_same_model(recorder: "Recorder", traces: Sequence[Trace]) -> None:
     """Raise `UspaceError` if a trace's weights, block or steering differ from the recorder's.
 
-    A trace that no local weights have read, such as a server's, is skipped because it will not be
-    replayed. A trace that does not say which model made it is skipped too.
+    A trace is checked only if local weights generated it or have replayed it before, since no other
+    trace is replayed here. A trace that does not say which model made it is skipped.
     """
     loaded_weights = recorder.spec.identity  # The weights' hashes and loading options.
     loaded_steer = str(recorder.steer) if recorder.steer else None  # A run stores it as a string.
@@ -121,10 +121,10 @@ def _replay(
         fields: dict[str, Any] = arrays  # Keyed by the fields of `Trace`, such as "states".
         # `trace.lacks` maps the name of each absent signal to the reason why it is absent.
         if trace.lacks.get("coordinates") == WHY_PROMPT_UNCONFIRMED:
-            # This answer came from a server, whose chat template may differ from the replay's. The
-            # replayed hidden states could then be wrong. The coordinates were left out for that
-            # reason, so we leave out the states too. The candidates depend less on the template,
-            # and are kept.
+            # A server generated this answer, and an earlier replay with local weights could not
+            # confirm that both use the same chat template. The hidden states could be wrong, so we
+            # leave them out, like the coordinates. The candidates depend less on the template, and
+            # are kept.
             fields.update(states=None, lacks={**trace.lacks, "states": WHY_PROMPT_UNCONFIRMED})
         for key in keys_by_trace[trace]:
             yield key, replace(trace, **fields)

@@ -168,8 +168,10 @@ class VllmSource(LocalSource):
         requests = next_requests(jobs)  # Maps each unfinished job to its request for vLLM.
         while requests:
             self.recorder.unload()  # Free the GPU for vLLM.
-            continues_any_answer = any(request["tokens"] for request in requests.values())
-            monitor.progress_bar(len(requests), is_fresh=not continues_any_answer)
+            already_generated = [request["tokens"] for request in requests.values()]
+            all_start_from_scratch = not any(already_generated)
+            # With `is_fresh`, the monitor warns if the first answers are, say, all truncated.
+            monitor.progress_bar(len(requests), is_fresh=all_start_from_scratch)
             plan = self._plan(requests, sampling)
             unanswered = set(run_child(plan, requests, monitor))
             self._store_vllm_args()

@@ -84,11 +84,11 @@ class _Answer(NamedTuple):
     key: str
     """Its `label_key`: today's hash of the question, system instruction, wording and answer."""
     gold_key: str
-    """The value for `Label.gold_key`, which lets a label apply under another wording too."""
+    """Like `key`, with the golds in place of the wording. It is only passed on to the `Label`."""
     place: Place
     """The run, cell and item under which the answer is stored."""
     golds_hash: str
-    """The hash of the golds that a file of format 3 stores as "golds", or "" if there are none."""
+    """A hash of the golds alone, or "" without golds. It is compared with an old file's "golds"."""
     is_bare_question: bool
     """Whether the model is known to have been given only the question.
 
@@ -255,8 +255,8 @@ def _find_doubtful_paths(files: list[_OldFile]) -> set[Path]:
     for burst in bursts:
         if len(burst) == 1:  # The bug always wrote an extra label before the intended one.
             continue
-        # A line gets one label for each cell that holds its answer, so a burst can have more than
-        # two. The order then identifies only the two ends, and the labels between them are kept.
+        # The bug wrote the mistaken label first and the intended one last. Any labels in between
+        # are trusted, since a line rightly gets one label for each cell that holds its answer.
         suspect, intended = burst[0], burst[-1]
         # The extra label is harmless if it applies to the same answers as the intended one.
         if _answer_keys(suspect) != _answer_keys(intended):

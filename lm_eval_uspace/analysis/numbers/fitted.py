@@ -124,7 +124,8 @@ def with_fitted_scores(table: AnswerTable, chosen: Sequence[str] | None = None) 
     for target, cell_values in in_parallel("Fitting", fits).items():
         # `cell_values` is empty if there were too few labels for the fit.
         for cell, values in zip(target.cells, cell_values, strict=False):
-            if target.score not in cell.scores:  # Never overwrite a score that the cell has.
+            # A `_transfer` score is fitted even if a cell already has it. Keep that cell's values.
+            if target.score not in cell.scores:
                 new_scores[cell][target.score] = values
     return _with_aligned_columns(table.with_scores(new_scores, fitted=True))
 
@@ -275,8 +276,9 @@ def _with_aligned_columns(table: AnswerTable) -> AnswerTable:
     """Add the columns from which the report computes the metrics of a weak cross-fitted score.
 
     Each fold is scored by a different fit, so a whole fold's values can be shifted up or down. The
-    shifts distort the metrics of a *weak* score, which is one that is not clearly better than
-    chance. So a weak score is measured on *aligned* columns: its logits minus the shifts.
+    shifts are negligible if a score is clearly better than chance. Otherwise the score is *weak*,
+    and the shifts can push its AUROC well below 0.5. So it is measured on *aligned* values: its
+    logits minus the shifts. The raw and the length-controlled metrics have separate columns.
     """
     aligned: dict[ScoredCell, dict[str, Floats]] = {cell: {} for cell in table.cells}
     for cells in _fitted_together(_non_empty(table.cells)):
@@ -353,7 +355,6 @@ def _training_data(recipe: _Recipe, cells: list[ScoredCell]) -> _TrainingData:
     return _TrainingData(
         features=np.concatenate([recipe.features(cell) for cell in cells]),
         wrong=np.concatenate([cell.wrong for cell in cells]),
-        # `measured_rows` marks the scored answers. It is all False if people labelled only a biased
-        # sample of the cell's answers, such as mostly the short ones.
+        # `measured_rows` marks a cell's scored answers, or none if they are a biased sample.
         labelled=np.concatenate([cell.measured_rows for cell in cells]),
     )

@@ -35,19 +35,20 @@ class RuleChoice:
     explanation: str
     """A phrase such as "the careful rule, as --grading asks". Empty if no run has our tasks."""
     task_rules: dict[str, str]
-    """The rule for each built-in task: the name of a metric, or `JUDGE`.
+    """The default rule for each built-in task: the name of a metric, or `JUDGE`.
 
-    With `--grading judge`, a metric that is named here grades first, and the judge regrades. A task
-    is absent if its runs and logs have no rule in common.
+    It replaces the rules that the task's runs recorded. A task is absent if its runs and logs have
+    no rule in common.
     """
 
     def grader(self, parts: Sequence[Cell]) -> Grader:
         """Return the grader for one cell. It has several `parts` if it spans several folders."""
         if parts[0].items.is_builtin:
-            # A `Grader` takes its default rule from the cell's `grading` field.
             recorded_rule = parts[0].grading
-            rule = self.task_rules.get(parts[0].task, recorded_rule)
-            parts_with_rule = [replace(part, grading=rule) for part in parts]
+            default_rule = self.task_rules.get(parts[0].task, recorded_rule)
+            # A `Grader` uses the cell's `grading`, unless `asked` names the judge or one of the
+            # cell's metrics.
+            parts_with_rule = [replace(part, grading=default_rule) for part in parts]
             return Grader(parts_with_rule, self.store, self.asked)
         # Act as if `--grading` had named `our_rule`, and keep the user's choice about labels.
         _, labels_overrule = split_grading(self.asked)
@@ -105,10 +106,10 @@ def choose_rules(
         if not cell.items.is_builtin:
             continue
         grader = Grader([cell], store)
-        metrics = grader.rules  # Empty if the cell has no binary metric.
+        metrics = grader.rules  # For a built-in task, these are only its binary metrics, if any.
         if metrics:
             usable[cell.task].append(metrics)
-            preferred[cell.task].add(grader.rule)
+            preferred[cell.task].add(grader.rule)  # One of `metrics`, or `JUDGE`.
     for log in logs:
         metrics = usable_metrics(log.metrics)
         if metrics:
@@ -123,7 +124,8 @@ def choose_rules(
         if requested_metrics:
             task_rules[task] = str(requested_metrics[0])
         elif JUDGE in gate_rules:
-            # A metric still grades first, but each cell or log then chooses its own.
+            # The gate needs the judge even without `--grading judge`, so make it the default. The
+            # metric that grades before the judge may then differ between cells.
             task_rules[task] = JUDGE
         elif len(preferred[task]) == 1:  # All cells and logs prefer the same rule.
             task_rules[task] = next(iter(preferred[task]))

@@ -95,8 +95,7 @@ def _scores_section(analysis: Analysis) -> Section:
         tex_tables += printable_score_tables(scope)
     title = "How much of each score is length?"
     if len(layout.main) > 1:
-        # The summary opens the section. If it is empty, the scopes' findings can take its place,
-        # each `named` after its scope.
+        # A summary of the main scopes opens the section.
         summary = list(_length_summary(layout.by_model))
         section = section_from_parts(title, text, parts, summary, named=True)
     else:
@@ -175,14 +174,13 @@ def _repeated_tables(title: str, layout: ScopeLayout) -> list[ReportTable]:
 
 def _other_rules_section(analysis: Analysis) -> Section:
     """Build the section that repeats the main tables under the other grading rules."""
-    # A rule's reasons, such as "42 equals the gold", are shown with its verdicts in the table of
-    # disputed answers.
     introduction = (
         "Every result depends on which answers are graded as right, and grading rules make "
         "mistakes. The main table is repeated under each other rule that grades some answer "
-        "differently. In a rule's reasons, "
-        '"the gold" is the reference answer.'
+        "differently."
     )
+    # This section's `dispute_tables` give a reason for each verdict, such as "42 equals the gold".
+    dispute_legend = 'In a rule\'s reasons, "the gold" is the reference answer.'
     # `findings` is a `Section` that says whether the report's main verdict depends on the rule.
     findings = grading.findings_under_other_rules(analysis)
     parts = list(findings.parts)
@@ -193,7 +191,7 @@ def _other_rules_section(analysis: Analysis) -> Section:
             parts.append(Section(title, tables=tables, folded=True))
     return Section(
         "Does the finding hold under other grading rules?",
-        text=[introduction, *grading.rule_definitions(analysis.cells)],
+        text=[f"{introduction} {dispute_legend}", *grading.rule_definitions(analysis.cells)],
         tables=grading.agreement_tables(analysis.cells) + grading.dispute_tables(analysis.cells),
         parts=parts,
         answer=findings.answer,

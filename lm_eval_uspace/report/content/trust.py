@@ -41,8 +41,10 @@ TRUST_QUESTION = "Can this run be trusted?"
 # With fewer right answers or fewer wrong answers than this, the confidence interval of AUROC is
 # about 0.2 wide or wider.
 _FEWEST_OF_EACH = 30
-# The number of disputes that causes a warning, as a fraction of a number of answers.
-_MANY_DISPUTES = 0.1
+# Warn if the grading rules disagree on more than this share of a cell's answers.
+_MANY_DISPUTES_PER_ANSWER = 0.1
+# Also warn at this many disputes per right answer or per wrong answer, whichever group is smaller.
+_MANY_DISPUTES_PER_MINORITY_ANSWER = 0.1
 # The share of unscored answers that causes a warning. It is the same as for truncated answers.
 _MANY_UNSCORED = MANY_TRUNCATED
 
@@ -177,19 +179,18 @@ def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
     # First, look for a cell with a large share of disputes between any of the rules.
     for cell in cells:
         n_disputed = sum(is_disputed(answer) for answer in cell.answers)
-        if n_disputed > _MANY_DISPUTES * len(cell.answers):
+        if n_disputed > _MANY_DISPUTES_PER_ANSWER * len(cell.answers):
             place = f" in {cell.name}" if len(cells) > 1 else ""
             yield (
                 f"{graders} disagree on {n_disputed:,} of "
                 f"{counted(len(cell.answers), 'answer')}{place}."
             )
             return
-    # Then compare the number of disputes with the number of right answers or of wrong answers,
-    # whichever is smaller, because AUROC is most sensitive to that group. This threshold is easy to
-    # reach, so we count only the credible disputes.
+    # Fewer disputes can still change the AUROC if there are few wrong answers, or few right ones.
+    # This second threshold is easy to reach, so we count only the credible disputes.
     n_credible = sum(_count_credible_disputes(cell) for cell in cells)
     n_smaller_group = sum(_smaller_group_size(cell) for cell in cells)
-    if n_credible and n_credible >= _MANY_DISPUTES * n_smaller_group:
+    if n_credible and n_credible >= _MANY_DISPUTES_PER_MINORITY_ANSWER * n_smaller_group:
         yield f"{graders} disagree on {counted(n_credible, 'answer')}."
 
 

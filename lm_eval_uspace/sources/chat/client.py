@@ -123,11 +123,11 @@ class ChatClient:
                 given temperature. `extra_body` can still remove one, as the server may reject it.
         """
         merged = {"model": self.model, "messages": messages, **fields, **self.extra_body}
-        if merged.get("chat_template_kwargs"):
-            # Merge this nested dict key by key. Otherwise the one in `extra_body` would replace
-            # the one in `fields`, which holds the argument that turns thinking on or off.
+        extra_template_args = self.extra_body.get("chat_template_kwargs")
+        if extra_template_args:
+            # Merge the two dicts key by key, to keep the argument that turns thinking on or off.
             template_args = fields.get("chat_template_kwargs", {})
-            merged["chat_template_kwargs"] = template_args | merged["chat_template_kwargs"]
+            merged["chat_template_kwargs"] = template_args | extra_template_args
         if own_sampling:
             for name in (*SAMPLING_KEYS, "seed"):
                 if name not in fields:
@@ -180,7 +180,7 @@ class ChatClient:
                 ) from None
             raise FailedRequestError(f"{error} {self._redact(cause)}") from None
         except EmptyCompletionError:
-            raise  # `complete` retries on this ValueError, so the next clause must not convert it.
+            raise  # `complete` retries it. The next clause would catch it, as it is a ValueError.
         except ValueError as error:
             problem = self._redact(error)
             raise FailedRequestError(f"the completion cannot be used: {problem}") from None

@@ -144,8 +144,8 @@ def _with_table_reasons(completion: Completion) -> Completion:
     """
     lacks = dict(completion.lacks)
     lacks["top_logprob"] = f"a table does not hold the {TOP} most likely tokens at each step"
-    # If `read_choices` has discarded all the log-probabilities, its reason must stay as it is,
-    # because `Completion.has_bare_zeros` compares that reason with a fixed text.
+    # `read_choices` discards log-probabilities that look like placeholders, such as all zeros. Do
+    # not reword its reason then: the import restores zeros that it trusts by matching that text.
     are_logprobs_kept = completion.logprob is not None
     if are_logprobs_kept:
         why_incomplete = "the answer's `logprobs` have a blank or -9999 among them"
