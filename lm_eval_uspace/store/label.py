@@ -131,11 +131,13 @@ def label_key(cell: Cell, trace: Trace) -> str:
 def _built_in_instructions(cell: Cell, item: Item) -> str:
     """Return a text that changes with a built-in task's instructions, but not with the seed.
 
-    This is normally the prompt, which contains the instructions. But a few-shot prompt also has
-    examples that each seed draws anew, so a hash of the task's config and data is used instead.
+    A zero-shot prompt is such a text. A few-shot prompt is not, since each seed draws its own
+    examples. A hash of the task's config, prompt options and data is then used instead.
     """
-    hash_without_drawn_examples = cell.items.unworded_sha256  # Only a few-shot task has one.
-    return hash_without_drawn_examples or item.prompt
+    # Despite the field's name, a built-in task's hash includes the instructions. It leaves out only
+    # which examples were drawn, and is "" for a zero-shot task.
+    few_shot_task_hash = cell.items.unworded_sha256
+    return few_shot_task_hash or item.prompt
 
 
 def gold_key(cell: Cell, trace: Trace) -> str:
@@ -188,7 +190,7 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
     # Each entry is a pair of a kind of question and a wording that was used for that kind.
     sent_wordings = [text for kind, text in requests.get("wording", []) if kind == item.kind]
     # If the saved requests differ from the task's wording, use the wording that was really sent.
-    # Without a task, the item's question is the whole message that was sent, wording included.
+    # An item without a task does not need this, since its question is the whole message as sent.
     if has_task and sent_wordings and not _matches_task_wording(sent_wordings, item, wording):
         if len(sent_wordings) == 1:
             wording = sent_wordings[0]
@@ -206,12 +208,12 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
 def _matches_task_wording(sent_wordings: list[str], item: Item, user_wording: str) -> bool:
     """Return whether saved requests were worded as their task would have worded them.
 
-    One task can use several wordings, so the requests may have more than the item's own. Each
-    further wording must be one that the task uses for other items, with or without a passage.
+    The requests must include the item's own wording. They may also have certain other wordings,
+    because one task can mix short and yes-or-no questions, and questions with and without passages.
 
     Args:
         sent_wordings: The distinct wordings of the requests for items of this item's kind.
-        item: The item, whose own wording must be among `sent_wordings`.
+        item: The item that was asked.
         user_wording: The wording that the user set for the task, or "" for the default.
     """
     wording_for_item = prompts.wording_of(item, user_wording)
@@ -219,12 +221,14 @@ def _matches_task_wording(sent_wordings: list[str], item: Item, user_wording: st
         return False
 
     if user_wording:
-        accepted = [user_wording]
+        allowed = [user_wording]
     else:
-        # A task can mix short and yes-or-no questions. Changing this list would change stored keys.
-        accepted = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
-    accepted_with_passage = [prompts.with_passage_field(wording) for wording in accepted]
-    return set(sent_wordings) <= {wording_for_item, *accepted, *accepted_with_passage}
+        # Both wordings belong to the kind "short", but are allowed for every kind. Do not make this
+        # list depend on the kind or add to it, since that would change stored keys.
+        allowed = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
+    allowed_with_passage = [prompts.with_passage_field(wording) for wording in allowed]
+    other_wordings = set(sent_wordings) - {wording_for_item}
+    return other_wordings <= {*allowed, *allowed_with_passage}
 
 
 def _system_message(item: Item) -> str:

@@ -120,16 +120,23 @@ def _order(shared: Scope, names: list[str]) -> _Order | None:
     """Sort the scores, best first. Return None if the metric is undefined for all of them."""
     if not shared.cells:  # No answer has all of the scores.
         return None
-    cannot_control_length = (
-        math.isnan(shared.estimate("length", "auroc_lc").value)  # As when no bin is usable.
-        or shared.has_single_length_bin  # All answers of some cell fall into one bin.
-        or shared.has_small_tasks  # Of several tasks, one is too small for length control.
-    )
-    metric = "auroc" if cannot_control_length else "auroc_lc"
+    metric = "auroc_lc" if _can_control_length(shared) else "auroc"
     values = {name: shared.estimate(name, metric).value for name in names}
     defined = [name for name in names if not math.isnan(values[name])]
     ranked = sorted(defined, key=lambda name: -values[name])
     return _Order(shared, ranked, metric) if ranked else None
+
+
+def _can_control_length(scope: Scope) -> bool:
+    """Return whether the scope's scores can be ranked by the length-controlled AUROC."""
+    # The metric is NaN if, for example, no bin is usable. That does not depend on the score, so we
+    # try it on length, which every scope has.
+    is_undefined = math.isnan(scope.estimate("length", "auroc_lc").value)
+    return not (
+        is_undefined
+        or scope.has_single_length_bin  # All answers of some cell fall into one bin.
+        or scope.has_small_tasks  # Of several tasks, one is too small for length control.
+    )
 
 
 def _compare_with_length(
@@ -151,8 +158,7 @@ def _compare_with_length(
     groups = group_by(unplanned, lambda order: (order.pair, len(order.ranked)))
     for (pair, n_ranked), group in groups.items():
         # A family is a group of comparisons that share one Bonferroni correction. Any ranked score
-        # might have come first, so correct for `n_ranked` comparisons. `about` is a sentence that
-        # introduces a family in the report, which this family does not need.
+        # might have come first, so correct for `n_ranked` comparisons.
         family = ComparisonFamily(name="best", pairs=[pair], about="", n_corrected_for=n_ranked)
         for comparison in compare_scopes(family, [order.shared for order in group]):
             comparisons[comparison.scope] = comparison
@@ -197,6 +203,6 @@ def _winner(scope: Scope, way: CountingWay, ranked: list[str], metric: str) -> s
     means = average(
         {cell: cell.measure(names, [metric], compared_rows[cell])[:, 0] for cell in cells}
     )
-    # `means` has a value for each of `names`, the first of which is `ranked[0]`.
-    has_new_winner = means.max() > means[0] + _ROUNDING
+    original_winner_mean = means[names.index(ranked[0])]
+    has_new_winner = means.max() > original_winner_mean + _ROUNDING
     return names[int(np.argmax(means))] if has_new_winner else ranked[0]

@@ -21,8 +21,8 @@ from lm_eval_uspace.store.trace import MISSING
 NORMALISED_PREDICTION = "prediction_key"
 """The column with the prediction in the form that a built-in task's metric compares.
 
-For example, the prediction "$1,000" is compared as "1000". `predictions.py` uses this column to
-find an item's equal predictions. The finished answer table does not have it.
+For example, "$1,000" and "1,000" both become "1000", and so count as the same prediction. This
+column is ignored in rows whose `PREDICTION` is empty. The finished answer table does not have it.
 """
 
 # If the caller omits these columns, they are filled with "" (texts) or with False (flags).
@@ -109,7 +109,7 @@ def _build_rows(
         # status `scored`. If the caller gives no live status, it is the same as the status.
         columns.LIVE_STATUS: columns.text_column(optional.get(columns.LIVE_STATUS, status)),
         columns.WRONG: np.asarray(wrong, dtype=bool),
-        # An object with the answer's item, text and verdicts, or None if it has no run folder.
+        # An object with the answer's item, text and verdicts. Only a run folder provides these.
         columns.STORED_ANSWER: pd.Series(
             optional.get(columns.STORED_ANSWER, [None] * size), dtype=object
         ),
@@ -136,8 +136,8 @@ def _build_rows(
     rows.loc[~is_ungraded, columns.WHY_UNGRADED] = ""
     lacks_reason = is_ungraded & (rows[columns.WHY_UNGRADED] == "")
     rows.loc[lacks_reason, columns.WHY_UNGRADED] = counting.NO_LABEL
-    # Clear a failed answer's prediction, so that it does not count when we later look for the most
-    # common prediction among an item's answers.
+
+    # An answer that the model did not complete counts as having no prediction.
     is_finished = rows[columns.STATUS].isin(columns.FINISHED_STATUSES)
     rows.loc[~is_finished, columns.PREDICTION] = ""
     return rows
