@@ -38,11 +38,11 @@ WHY_UNGRADED = "why_ungraded"
 COUNTS_AS = "counts_as"
 """The answer's class, such as `scored`, `failed` or `lacking`, which `counting.py` assigns."""
 WRONG = "wrong"
-"""Whether the answer is wrong. It is also True for an answer that was not graded at all."""
+"""False for an answer that was graded as right. True for all others, even those never graded."""
 FAILED_BUT_GRADED = "task_judged"
-"""Whether this is a failed answer that a built-in task's metric (not the judge) graded anyway.
+"""Whether the answer failed, but a built-in task's metric graded it anyway.
 
-For such an answer, `WRONG` is False if the metric counts it as right.
+For example, a truncated answer can already contain the right number. Its `WRONG` is then False.
 """
 FORCED = "forced"
 """Whether the thinking was ended by `think_budget`."""
@@ -67,7 +67,7 @@ For each part, a cell keeps the mean share of each category of doubt, in an arra
 # Further columns of the exported tables: a report's items.csv, and the result of `load_answers`.
 GOLD = "gold"
 TASK_CORRECT = "task_correct"
-"""Whether a built-in task's metric counts the answer as right, even if it is a failed answer."""
+"""Whether the answer is right. Unlike "correct", it is also filled where `FAILED_BUT_GRADED`."""
 LENGTH_UNIT = "length_unit"
 QUESTION_KEY = "question_key"
 """The exported name of the column `QUESTION`.

@@ -81,8 +81,6 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
     """Compute the given scores of one trace. Those that are not single-pass are skipped."""
     # "non_finite" means that the model's outputs were NaN or infinite.
     has_signals = trace.finish != "non_finite" and len(trace.token_ids) > 0
-    # `failure_status` is None, or says why there is no answer to grade, such as "truncated".
-    is_finished = not trace.failure_status
     scores = Scores()
     absent = {}
     versions = {}
@@ -99,21 +97,16 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
             if trace.is_void:  # The trace has no answer for the formula to read.
                 continue
             versions[name] = formula.version
+        is_computable = has_signals or name == "length"  # The length needs no signals.
         try:
-            is_computable = has_signals or name == "length"  # The length needs no signals.
             scores[name] = formula(trace) if is_computable else math.nan
         except FormulaError as error:  # Only a user's formula raises this.
-            # The error is not reported for a failed answer, since its status is not `scored`.
-            if is_finished:
-                absent[name] = str(error)
-                _warn_of_failure(name, versions[name], error)
+            if trace.failure_status:
+                continue  # A formula need not handle a failed answer, such as a truncated one.
+            absent[name] = str(error)
+            _warn_of_failure(name, versions[name], error)
 
-    if trace.failure_status:
-        scores.status = trace.failure_status
-    elif trace.answer.strip():
-        scores.status = "scored"
-    else:  # `failure_status` lets a blank answer pass if it has tokens, such as white space.
-        scores.status = "no_answer"
+    scores.status = _status_before_grading(trace)
     if trace.origin:
         # A gate also checks whether the answer has thinking, and its `ending`: whether the signals
         # include the stop token, and what text follows the answer. A server can change these even
@@ -123,6 +116,14 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
     scores.absent = absent
     scores.versions = versions
     return scores
+
+
+def _status_before_grading(trace: Trace) -> str:
+    """Return "scored" if the answer can be graded, or else why not, such as "truncated"."""
+    if trace.failure_status:
+        return trace.failure_status
+    # An answer that is only white space has tokens, and so may have no `failure_status`.
+    return "scored" if trace.answer.strip() else "no_answer"
 
 
 _reported_failures: set[tuple[str, str, type]] = set()

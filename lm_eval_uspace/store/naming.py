@@ -30,10 +30,9 @@ _HASH_DIGITS = 8
 
 
 class _NamedRun(SettingsModel):
-    """Everything that a tag can list: a run's settings, and four more properties of the run.
+    """Everything that a tag can list about a run and one of the wordings that it used.
 
-    The four properties use `Affects.TOKENS` so that `diff` compares them. It would skip a field
-    that is declared with `Affects.NOTHING`.
+    The fields are declared with `Affects.TOKENS`, since `diff` skips those with `Affects.NOTHING`.
     """
 
     settings: Annotated[RunSettings, NestedSettings(is_inline=True)]
@@ -94,6 +93,8 @@ class _NamedRun(SettingsModel):
 def distinguishing_tags(runs: Sequence[tuple[RunFolder, str]]) -> list[str]:
     """Return a distinct tag, such as `block=25`, for each pair of a run and its wording.
 
+    A run that used several wordings occurs in several pairs.
+
     Every `MAIN` setting whose text differs is listed. A less prominent setting is added only if it
     tells more runs apart. If two tags are still equal, every tag gets a number, such as `no=1`.
     """
@@ -118,7 +119,7 @@ def distinguishing_tags(runs: Sequence[tuple[RunFolder, str]]) -> list[str]:
             tags = longer_tags
             listed_names.add(name)
 
-    # Tags can still be equal if one run has two long wordings that are shortened to the same text.
+    # Two pairs with the same run get equal tags if their wordings are shortened to the same text.
     if len(set(tags)) < len(runs):
         tags = [(*tag, f"no={number}") for number, tag in enumerate(tags, start=1)]
     return [", ".join(tag) for tag in tags]

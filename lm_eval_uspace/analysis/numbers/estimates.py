@@ -24,6 +24,7 @@ from lm_eval_uspace.analysis.stats.arrays import (
     IN_BINS_METRICS,
     METRICS,
     RAW_METRICS,
+    Bools,
     Floats,
 )
 from lm_eval_uspace.analysis.stats.bins import bin_sizes, is_one_bin, random_auprc
@@ -171,9 +172,9 @@ def average_with_interval(
     Args:
         series: The result in each cell.
         level: The interval's confidence level, such as 0.95.
-        fill_nans: Whether some cells are so small that a resample often draws no wrong answer,
-            which makes a metric NaN. If True, such a NaN is replaced with the cell's value on the
-            full data. Otherwise, many small cells would leave the average without an interval.
+        fill_nans: Whether to replace a NaN in a resample with the cell's value on the full data.
+            A small cell's resample often draws no wrong answer, which makes a metric NaN. Without
+            the replacement, many small cells would leave the average without an interval.
     """
     if not series:
         return Estimate(np.nan, np.nan, np.nan, np.nan, n=0, reason="no item has it")
@@ -181,12 +182,11 @@ def average_with_interval(
     if fill_nans:  # Each `row` is one cell's series, so `row[0]` is the value on the full data.
         values = {cell: np.where(np.isnan(row), row[0], row) for cell, row in values.items()}
     mean = average(_correlate_unmatched_cells(values))
-    without_resamples = {cell: row[:1] for cell, row in values.items()}
     interval = percentile_interval(mean, level, sum(result.n for result in series.values()))
     in_bins = [result.in_bins for result in series.values() if result.in_bins is not None]
     return Estimate(
         **vars(interval),
-        sd=sd_over_seeds_or_models(without_resamples),
+        sd=_sd_over_seeds_or_models(values),
         n_cells=len(series),
         in_bins=sum(in_bins) if in_bins else None,
     )
@@ -224,8 +224,12 @@ def average(values: Mapping[ScoredCell, Floats]) -> Floats:
     return _mean(model_means)
 
 
-def sd_over_seeds_or_models(values: Mapping[ScoredCell, Floats]) -> float:
-    """Return the sample s.d. of the models' means or, for a single model, of its seeds' means."""
+def _sd_over_seeds_or_models(series: Mapping[ScoredCell, Floats]) -> float:
+    """Return the sample s.d. of the models' means or, for a single model, of its seeds' means.
+
+    Only the first element of each series is used, which is the value on the full data.
+    """
+    values = {cell: row[:1] for cell, row in series.items()}
     groups = group_by(values, lambda cell: cell.model)
     if len(groups) == 1:
         tasks_have_same_seeds = len(set(seeds_by_task(list(values)).values())) == 1
@@ -295,13 +299,13 @@ def _cell_series(resampler: Resampler, resamples: int) -> dict[ResultKey, Bootst
         results[ANSWERS, "acc_all"] = undefined
         return results | {(name, AUROC_ALL): undefined for name in names}
 
-    is_included = ~cell.undecided
+    is_included = ~cell.undecided  # After the check above, these answers are scored or failed.
     accuracy_of_all = resampler.mean_series(np.where(is_included, right, np.nan), resamples)
     results[ANSWERS, "acc_all"] = BootstrapSeries(accuracy_of_all, int(is_included.sum()))
     includes_only_scored = cell.scored[is_included].all()
     if includes_only_scored:  # Without failed answers, `AUROC_ALL` is the ordinary AUROC.
         return results | {(name, AUROC_ALL): results[name, "auroc"] for name in names}
-    return results | _auroc_with_failures(resampler, names, resamples)
+    return results | _auroc_with_failures(resampler, names, is_included, resamples)
 
 
 def _measured_scores(cell: ScoredCell) -> list[str]:
@@ -352,9 +356,12 @@ def _score_results(
 
 
 def _auroc_with_failures(
-    resampler: Resampler, names: list[str], resamples: int
+    resampler: Resampler, names: list[str], is_included: Bools, resamples: int
 ) -> dict[ResultKey, BootstrapSeries]:
-    """Compute `AUROC_ALL`. It is undefined for a score that some failed answers lack."""
+    """Compute `AUROC_ALL`. It is undefined for a score that some failed answers lack.
+
+    `is_included` marks the answers that count towards each result's `n`, if they have the score.
+    """
     cell = resampler.cell
     # Answers with non-finite logits are exempt, since they never have a score other than length.
     must_have_score = cell.failed & (cell.status != "non_finite")
@@ -367,6 +374,6 @@ def _auroc_with_failures(
         all_series = resampler.score_series(complete, scored_or_failed, ["auroc"], resamples)[:, 0]
         for name, values in zip(complete, all_series, strict=True):
             has_score = ~np.isnan(cell.scores[name])
-            n = int((has_score & ~cell.undecided).sum())  # Undecided answers are skipped.
+            n = int((has_score & is_included).sum())
             results[name, AUROC_ALL] = BootstrapSeries(values, n)
     return results

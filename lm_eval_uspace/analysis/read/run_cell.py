@@ -89,9 +89,9 @@ def read_cell(
         keep: Whether to store newly computed verdicts. The judge is run only if this is True.
         ambiguous: The score names that `uspace score` has used for more than one formula. Such a
             score is tagged with its formula's hash, as in `mine [1a2b3c4d]`.
-        needs_judge: By default, a built-in task falls back to its lm-eval metric if the judge has
-            graded no answer in this cell. True prevents that, so that all cells of a task can be
-            graded by the same rule.
+        needs_judge: If the grader's rule is the judge, but the judge has read no answer in this
+            cell, a built-in task falls back to its lm-eval metric. True prevents that, so that all
+            cells of a task can be graded by the same rule.
     """
     if only is None:
         planned_ids = {item_id for part in parts for item_id in part.planned_ids()}
@@ -129,7 +129,8 @@ def read_cell(
     scores = _single_pass_scores(records)
     # This call inserts the scores from `uspace score` into `scores`, and returns their methods.
     added = read_added_scores(parts, ids, scores, ambiguous)
-    formulas = formula_records(scores, added)  # Describes each user's formula, by score name.
+    # For each of `scores` that comes from a user's formula, a description of that formula.
+    formulas = formula_records(scores, added)
     run_facts = RunFacts(
         parts=parts,
         date=max(part.date() for part in parts),
@@ -223,10 +224,11 @@ def _not_yet_counted(planned_ids: set[str], ended: set[str]) -> set[str]:
 
 def _choose_rule(records: list[Record], grader: Grader, needs_judge: bool) -> str:
     """Return the rule that grades the answers without a label."""
-    # Only a built-in task has a metric to fall back to.
-    if grader.metric and not _judge_has_read_any(records) and not needs_judge:
-        return grader.metric
-    return grader.rule
+    if grader.rule != JUDGE or needs_judge or _judge_has_read_any(records):
+        return grader.rule
+    # The judge was requested, but has read no answer. A built-in task falls back to its metric.
+    # Our own tasks have no metric, so they keep the judge.
+    return grader.metric or JUDGE
 
 
 def _judge_has_read_any(records: list[Record]) -> bool:

@@ -166,7 +166,8 @@ class Decoder:
     def _plan_paging(self, page: int) -> PagingPlan:
         """Prepare the move to pages. This measures the available memory before a cache uses any."""
         batch = PagedBatch(self.runner, page)
-        if self.scheduler.padded_share is None:  # The batch size is fixed, so memory is ignored.
+        is_batch_size_fixed = self.scheduler.padded_share is None
+        if is_batch_size_fixed:
             return PagingPlan(batch)
         bytes_outside_pages = partial(self.runner.row_bytes, paged=True)
         return PagingPlan(
@@ -256,9 +257,7 @@ class Decoder:
                     continue
                 fed_position = len(job.tokens) - 1
                 _record_step(job, tokens[index][row], signals[index][row], coordinates[index][row])
-                # This check must follow `_record_step`. Without a marker, the fed token becomes the
-                # read-out only when `_record_step` appends the answer's last token after it.
-                if job.readout == fed_position:
+                if _is_readout(job, fed_position):
                     readout_states[job] = step.states[row]
         if readout_states:
             on_host = torch.stack(list(readout_states.values())).cpu().numpy()
@@ -310,6 +309,16 @@ def _record_step(job: Job, token: int, signals: list[float], coordinates: list[f
         job.is_decoded = True
     else:
         _append_token(job, token, signals)
+
+
+def _is_readout(job: Job, fed_position: int) -> bool:
+    """Return whether the token that a step fed is the read-out. Call this after `_record_step`.
+
+    An answer without a marker is read out at its second-to-last token. For example, in the tokens
+    ["Paris", ".", stop] that is ".". The step that feeds "." also draws the stop token, and
+    `job.readout` is None until `_record_step` has appended that stop token.
+    """
+    return job.readout == fed_position
 
 
 def _append_token(job: Job, token: int, signals: list[float]) -> None:

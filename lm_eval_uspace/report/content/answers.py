@@ -47,9 +47,9 @@ class _Question(NamedTuple):
 
     text: str
     golds: tuple[str, ...]
-    """Every answer that counts as right. The main gold comes first, if there is one."""
+    """Every answer that counts as right."""
     has_main_gold: bool
-    """False if the item has no golds, or if its data set ranks all accepted answers equally."""
+    """Whether `golds[0]` is a main gold. Some data sets give only aliases, or no gold at all."""
 
 
 def answer_table(layout: ScopeLayout) -> Json:
@@ -72,7 +72,7 @@ def answer_table(layout: ScopeLayout) -> Json:
     """
     cells = layout.cells
     # An answer's key is (cell, row index). `picks` maps a heading to the keys of its examples.
-    # `traces` maps keys to token data, for all those examples and possibly for other answers.
+    # `traces` maps keys to token data. Every example in `picks` is also in `traces`.
     picks, traces = shown_traces(layout.tasks)
     total = sum(len(cell.ids) for cell in cells)
     names = score_names(cells)
@@ -144,9 +144,9 @@ def _sampling_step(total: int, n_scores: int) -> int:
     """Return n such that the page holds every n-th answer."""
     if total <= MOST_ANSWERS:
         return 1
-    # `MOST_ANSWERS` is normally the largest of these three. It is included because tests lower it,
-    # to get a sample from a small run.
-    sample_size = min(MOST_ANSWERS, _SAMPLE_ANSWERS, _SAMPLE_SCORE_VALUES / n_scores)
+    answers_whose_scores_fit = _SAMPLE_SCORE_VALUES / n_scores
+    sample_size = min(_SAMPLE_ANSWERS, answers_whose_scores_fit)
+    sample_size = min(sample_size, MOST_ANSWERS)  # This matters only when a test lowers the limit.
     return math.ceil(total / sample_size)
 
 
@@ -188,11 +188,11 @@ def _cut_middle(text: str, limit: int) -> str:
 
 def _question(item: Item) -> _Question:
     return _Question(
-        # The background is any passage and earlier messages. `fit_spreadsheet_cell` is reused here
-        # because it removes control characters, and keeps only the end of a huge text.
+        # The background is any passage and earlier messages. `fit_spreadsheet_cell` removes control
+        # characters, and keeps only the end of a huge text.
         text=fit_spreadsheet_cell(item.question_with_background),
         golds=item.readable_golds,
-        has_main_gold=bool(item.gold),  # `item.gold` holds only the main gold, or "".
+        has_main_gold=bool(item.gold),
     )
 
 
