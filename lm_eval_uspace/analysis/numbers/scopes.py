@@ -156,7 +156,7 @@ class Scope:
         return any(cell.lacks_many_answers for cell in self.cells)
 
     @property
-    def has_biased_labels(self) -> bool:
+    def has_sparse_biased_labels(self) -> bool:
         """Whether any cell has a biased sample with so few labels that no score is measured."""
         return any(cell.info.shortfall.is_too_biased_to_measure for cell in self.cells)
 
