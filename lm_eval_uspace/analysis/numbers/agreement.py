@@ -136,8 +136,9 @@ def _regrade(rule: str, table: AnswerTable, cell: ScoredCell, alpha: float) -> S
         ),
         # By convention, `WRONG` is also True for an answer that has no verdict.
         columns.WRONG: [not verdict.correct for verdict in verdicts] + [True] * cell.n_missing,
-        # `FAILED_BUT_GRADED` marks a failed answer, such as a truncated one, whose `WRONG` came from a
-        # built-in task's metric. Every `WRONG` now comes from `rule`, so the mark is cleared.
+        # `FAILED_BUT_GRADED` marks a failed answer, such as a truncated one, whose `WRONG` came
+        # from a built-in task's metric. Every `WRONG` now comes from `rule`, so the mark is
+        # cleared.
         columns.FAILED_BUT_GRADED: False,
     }
     # An answer inherits the label of an identical answer in another run or seed. Right answers
