@@ -103,9 +103,8 @@ def _uneven_averages(analysis: Analysis) -> Iterator[str]:
         # Items can differ between one model's seeds (`tasks`) or between models (`across_models`).
         # For a model's mean over several tasks, this note would only repeat those of its tasks.
         if uneven and (scope in layout.tasks or scope in layout.across_models):
-            yield (
-                f"{scope.name}: the runs of {join_with_and(uneven)} do not all hold the same items."
-            )
+            tasks = join_with_and(uneven)
+            yield f"{scope.name}: on {tasks}, not every seed or model answered the same items."
     averaged_models = {scope.model for scope in layout.means}
     if len(averaged_models) > 1 and not layout.across_models:
         yield "There is no mean across models, since they share no usable task."
