@@ -114,10 +114,11 @@ class Gate:
     @property
     def grading_rules(self) -> list[str]:
         """The rules and task metrics that graded the answers which the gate was made from."""
-        phrase = self.conditions.labels  # The rules in words, such as "careful and paper".
-        # A rule's name has this prefix if people's labels took precedence over the rule.
-        labels_prefix = f"{LABELS}, and else "
-        return re.split(", | and ", phrase.replace(labels_prefix, ""))
+        # The gate stores its grading only as a phrase. "careful and paper" names two rules.
+        # "labels, and else careful" names one, which graded the answers that no person labelled.
+        grading_phrase = self.conditions.labels
+        rules_phrase = grading_phrase.replace(f"{LABELS}, and else ", "")
+        return re.split(", | and ", rules_phrase)
 
     def probability(self, scores: Any, *, request: Json | None = None) -> Any:
         """Return the chance that the answer is wrong.
@@ -199,9 +200,8 @@ class Gate:
                 "This gate was made from a table, a built-in task or answers without their "
                 "prompts, so it knows no wording. Ask just as the labelled questions were asked."
             )
-        # `conditions.requests` holds settings of the labelled chat requests, such as their system
-        # messages. It is empty unless the gate was made from chat logs or conversations.
-        is_from_chats = bool(self.conditions.requests)
+        # Only a gate that was made from chat logs or conversations stores settings of requests.
+        wordings_are_imported = bool(self.conditions.requests)
         return worded_prompt(
             self.conditions.wordings,
             question,
@@ -210,8 +210,7 @@ class Gate:
             kind=kind,
             context=context,
             columns=columns,
-            # Braces in a chat's wording may be plain text, so `columns` need not fill them.
-            is_imported=is_from_chats,
+            is_imported=wordings_are_imported,
         )
 
     def decide(self, answer: Any, request: Json | None = None) -> Decision:
@@ -364,7 +363,7 @@ class Gate:
             if reason:
                 self._log.warning(f"An answer is deferred, as {reason}.")
                 return reason
-        # This only warns. An absent score is NaN in `numbers`, so `unusable` below includes it.
+        # An absent score is NaN in `numbers`, so the check for finite values defers the answer.
         if absent := [name for name in numbers if name.lower() not in columns]:
             self._log.warning(f"The gate defers an answer that lacks {', '.join(absent)}.")
         length = numbers["length"]

@@ -213,8 +213,7 @@ def _read_golds(row: Row, column: str) -> list[str]:
     {"value": "Paris", "aliases": ["City of Paris"]}.
     """
     value = row.values[column]
-    # An empty list or object is blank. The gold 0 is not, because a table holds numbers as text.
-    if not value:
+    if not value:  # An empty text, list or object.
         value = ""
     golds_in_objects = public_golds.nested_golds(value)
     if golds_in_objects is not None:
@@ -255,8 +254,9 @@ def _read_kind(row: Row, *, has_options: bool) -> Kind:
 def _refuse_letters_without_options(table: Table, rows_with_items: list[tuple[Row, Item]]) -> None:
     """Raise an error for a row that looks like multiple choice, but has no options.
 
-    Graded as a short answer, the gold B would match any text with a b in it. A row whose `kind`
-    says that it is a short answer is accepted.
+    Such a row has a letter as its gold. It would be graded as a short answer, by searching the
+    answer for that letter instead of reading which option was chosen. A row whose `kind` says that
+    it is a short answer is accepted.
     """
     letter_rows = []
     for row, item in rows_with_items:

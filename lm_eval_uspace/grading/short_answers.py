@@ -66,8 +66,7 @@ def _decide_phrase(text: str, golds: list[str], question: SplitQuestion) -> _Dec
     if not contained:
         return False, NO_GOLD_REASON
 
-    # `contained` keeps the order of `golds`, so the main gold comes first if it is there.
-    has_main_gold = contained[0] == golds[0]
+    has_main_gold = golds[0] in contained
     contained = [
         gold for gold in contained if not _is_echo(text, gold, golds, question.asking_text)
     ]
@@ -132,15 +131,19 @@ def _decide_against_rivals(
 ) -> _Decision:
     """Decide an answer to "A or B?" that names both the gold and a rival."""
     quoted_gold = _quoted(contained[0])
-    if all(stance.stance_on([name], text) is Stance.DENIES for name in rival_names):
+    denies_all_rivals = all(stance.stance_on([name], text) is Stance.DENIES for name in rival_names)
+    if denies_all_rivals:  # As in "Mars, not Venus".
         return True, f"contains {quoted_gold}, and denies the alternative"
-    # "A is larger than B" chooses A. A "not" could reverse that, so a denial leaves it undecided.
-    if not stance.has_denial(text):
-        # This is None unless the answer uses the question's comparative, such as "larger".
-        gold_wins = alternatives.wins_comparison(text, contained, rival_names, question.asking_text)
-        if gold_wins is not None:
-            return gold_wins, f"ranks {quoted_gold} {'first' if gold_wins else 'second'}"
-    return None, f"names both {quoted_gold} and {_quoted(rival_names[0])}"
+
+    undecided = (None, f"names both {quoted_gold} and {_quoted(rival_names[0])}")
+    # "Mars is larger than Venus" chooses Mars, but a "not" anywhere in the text could reverse that.
+    may_reverse_comparison = stance.has_denial(text)
+    if may_reverse_comparison:
+        return undecided
+    gold_wins = alternatives.wins_comparison(text, contained, rival_names, question.asking_text)
+    if gold_wins is None:  # The answer does not rank the two by the question's word, like "larger".
+        return undecided
+    return gold_wins, f"ranks {quoted_gold} {'first' if gold_wins else 'second'}"
 
 
 def _quoted(phrase: str) -> str:

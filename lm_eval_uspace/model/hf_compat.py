@@ -40,10 +40,6 @@ def builtin_task_setup(
     task_settings = normalize_gen_kwargs(gen_kwargs, DEFAULT_BUDGET)
     sampling = _task_sampling(task_settings, spec.checkpoint_generation_config)
     budget = task_settings["max_gen_toks"]
-    think_budget = task_settings.get("think_budget", spec.options.think_budget)
-    # `think_budget_fields` needs a formatter. The format "task" applies no chat template, since
-    # lm-eval builds the whole prompt.
-    task_formatter = ChatFormatter(spec.tokenizer, format="task")
     # Budgets and stop strings are keyed by the item's kind, which is "short" in any built-in task.
     generation = GenerationSettings(
         temperature=sampling.temperature,
@@ -52,9 +48,7 @@ def builtin_task_setup(
         budgets={"short": budget},
         stop_strings={"short": [text for text in task_settings["until"] if text]},
         stop_tokens=_eos_tokens(spec),
-        # This sets `think_budget` and the text that is forced when the thinking reaches that
-        # budget. It sets nothing if `think_budget` is None.
-        **think_budget_fields(think_budget, task_formatter, marker),
+        **_think_budget_settings(spec, task_settings, marker),
     )
     if sampling.temperature < 0 or not 0 < sampling.top_p <= 1 or budget < 1:
         raise UspaceError(f"The generation settings {gen_kwargs} are not valid.")
@@ -66,8 +60,19 @@ def builtin_task_setup(
         # fingerprint, so that a change of template starts a new run.
         chat = builtin_task_formatter(spec)
         template_args["chat_template"] = digest([chat.template, chat.template_args])
-    # The form "raw" says that prompts arrive as finished text, which is only to be tokenised.
+    # lm-eval passes finished prompts. `form="raw"` tells our engine to tokenise them as they are.
     return Setup(generation, form="raw", marker=marker, template_args=template_args)
+
+
+def _think_budget_settings(
+    spec: ModelSpec, task_settings: Json, marker: ThinkingMarker | None
+) -> Json:
+    """Return the `think_budget` and the text that is forced when it is reached, or {} for none."""
+    think_budget = task_settings.get("think_budget", spec.options.think_budget)
+    # This formatter builds no prompt. It serves only to look up the white space that the
+    # tokenizer's chat template puts around the marker.
+    formatter = ChatFormatter(spec.tokenizer, format="task")
+    return think_budget_fields(think_budget, formatter, marker)
 
 
 def _task_sampling(task_settings: Json, checkpoint_settings: Json) -> Sampling:

@@ -112,8 +112,9 @@ class Scope:
     def scores(self) -> list[str]:
         """The scores that are present in every model and task, though not always in every seed."""
         # Other scores are omitted, since a mean over only some models or tasks would mislead.
-        parts = group_by(self.cells, lambda cell: (cell.model, cell.task)).values()
-        shared = set.intersection(*(set(score_names(cells)) for cells in parts))
+        by_model_and_task = group_by(self.cells, lambda cell: (cell.model, cell.task))
+        name_sets = [set(score_names(cells)) for cells in by_model_and_task.values()]
+        shared = set.intersection(*name_sets)
         return [name for name in score_names(self.cells) if name in shared]
 
     @cached_property
@@ -157,7 +158,10 @@ class Scope:
 
     @property
     def has_sparse_biased_labels(self) -> bool:
-        """Whether any cell has a biased sample with so few labels that no score is measured."""
+        """Whether any cell gets no metrics because its labels are both biased and sparse.
+
+        Bias alone is not enough: a cell that lacks only a few labels is still measured.
+        """
         return any(cell.info.shortfall.is_too_biased_to_measure for cell in self.cells)
 
     @property

@@ -104,8 +104,8 @@ def read_inputs(
     grouped = _group_by_format(inputs)
     notes: list[str] = []
 
-    # The table reader skips a column that seems to number the rows or to copy the verdicts, unless
-    # the user has named that column.
+    # The table reader skips a column that seems to number the rows or to copy the verdicts. It must
+    # not skip one that the user named in `--confidence` or `--control`.
     always_read = negated_scores | _our_names(controls, column_mapping)
     table_cells = _read_tables(grouped.tables, column_mapping, always_read, options.encoding, notes)
     # Two inputs can lead to the same npz file, such as a folder and its parent. The readers of logs
@@ -286,9 +286,9 @@ def _negate(cells: list[RawCell], names: frozenset[str], notes: list[str]) -> li
 
 
 def _report_ignored_labels(store: VerdictStore, notes: list[str]) -> None:
-    """Tell the user about any *unsettled* labels, both in the terminal and in the report.
+    """Tell the user which labels are ignored, both in the terminal and in the report.
 
-    These labels are ignored, because their old format does not say exactly which answer they grade.
+    A label is ignored, or *unsettled*, if its old format does not say which answer it grades.
     """
     store.labels.warn_of_unsettled()
     if note := store.labels.describe_unsettled():
@@ -341,23 +341,27 @@ def _with_tasks_joined(cells: list[RawCell], same_tasks: Sequence[str]) -> list[
 
 
 def _as_task(cell: RawCell, task: str) -> RawCell:
-    """Move a cell to another task.
+    """Move a cell to another task, and update the question keys that include the task's name.
 
-    The column `QUESTION` holds a key that identifies each question, usually its text or a hash.
-    A missing or very short text cannot identify a question across tasks, so its key begins with
-    the task's name. Such a key is renamed too: "old_task 17" becomes "new_task 17".
+    The column `QUESTION` holds a key for each question, usually its text or a hash. If a question
+    is missing or very short, its key is instead an *id key*: the task's name, followed by the
+    item's id or the short text. Only id keys change: "old_task 17" becomes "new_task 17".
     """
-    old_task = cell.info.task
     keys = []
     for key in cell.rows[columns.QUESTION]:
-        if cell.info.question_form == "text":
-            # A real question may begin with the task's name, and `has_task_prefix` allows for that.
-            is_prefixed = has_task_prefix(key, old_task)
-        else:  # The other keys are hashes, which never begin with the name and a space.
-            is_prefixed = key.startswith(f"{old_task} ")
-        if is_prefixed:
-            keys.append(task + key.removeprefix(old_task))
+        if _is_id_key(key, cell):
+            keys.append(task + key.removeprefix(cell.info.task))
         else:
             keys.append(key)
     rows = cell.rows.assign(**{columns.QUESTION: columns.text_column(keys)})
     return replace(cell.renamed(task=task), rows=rows)
+
+
+def _is_id_key(key: str, cell: RawCell) -> bool:
+    """Return whether one of a cell's question keys is an id key, such as "translate 17"."""
+    if cell.info.question_form == "text":
+        # In the task "translate", the question "translate this into French" is not an id key.
+        # `has_task_prefix` rejects it because the text after the task's name is too long.
+        return has_task_prefix(key, cell.info.task)
+    # Each key of this cell is either a hash or an id key, so the start of the key decides.
+    return key.startswith(f"{cell.info.task} ")

@@ -84,7 +84,7 @@ def _introduction(comparisons: list[ScoreComparison]) -> Iterator[str]:
     for family_comparisons in by_family.values():
         family = family_comparisons[0].family
         scope = family_comparisons[0].scope
-        # `about` is a sentence on why the pairs were chosen.
+        # `family.about` is a sentence that says why these pairs were chosen.
         paragraph = (
             f"{family.about} Items are resampled within each task, in the same way for both scores "
             "and every seed. The intervals are widened for the "
@@ -147,20 +147,18 @@ def _section_by_scope(
         tables = _comparison_tables(f"{table_title}: {scope.name}", scope_comparisons)
         parts.append(Section(scope.name, answer=conclusion, tables=tables))
 
-    # Counts such as "2 of 6" cover each model's mean and each task that is not part of such a mean.
-    # They omit the mean across models, whose answers are already in those scopes.
-    counted_scopes = analysis.layout.by_model
-    not_compared = [scope for scope in counted_scopes if scope not in by_scope]
+    # A phrase such as "2 of 6 models" must not count the mean across models as a further model.
+    single_model_scopes = analysis.layout.by_model
+    not_compared = [scope for scope in single_model_scopes if scope not in by_scope]
     if not_compared and parts:
-        left_out = count_out_of(not_compared, counted_scopes)
+        left_out = count_out_of(not_compared, single_model_scopes)
         text = [*text, f"Left out, since they lack these scores: {left_out}."]
 
     summary = None
     if len(parts) > 1:  # With a single subsection, its conclusion serves as the summary.
-        to_summarise = [each for each in with_both_scores if each.scope in counted_scopes]
+        to_summarise = [each for each in with_both_scores if each.scope in single_model_scopes]
         summary = list(_summary(to_summarise))
-    # A single subsection may cover just one of the report's scopes, if the others lack the scores.
-    # Its conclusion must then name its scope.
+    # If only one of several scopes has the scores, the reader must be told which scope that is.
     report_has_several_scopes = len(analysis.layout.main) > 1
     return section_from_parts(title, text, parts, summary, named=report_has_several_scopes)
 

@@ -57,7 +57,8 @@ class CompletionReader:
     """Splits a completion into its thinking and its answer, and makes a trace of it.
 
     `thinking` says whether the model thinks, and `marker` is the text that ends the thinking. Both
-    come from the user. Where they are None, they are detected in each completion.
+    come from the user. Giving a `marker` implies that the model thinks, unless `thinking` is False.
+    What the user leaves open is detected in each completion.
     """
 
     thinking: bool | None = None
@@ -132,7 +133,9 @@ class CompletionReader:
         if marker and inline_markers:
             _, _, answer = content.partition(marker)
             return SplitText(thinks=True, markers=inline_markers, answer=answer.lstrip())
-        if marker or self.thinking:  # A marker was expected, but the thinking never ended.
+        # Thinking is expected if the user's options imply it, or if the content has an opener.
+        expects_thinking = marker or self.thinking
+        if expects_thinking:  # The content has no marker, so the thinking never ended.
             return SplitText(thinks=True, markers=0, answer="")
         return SplitText(thinks=False, markers=0, answer=content)
 
@@ -237,11 +240,12 @@ def _thought_outside_content(reasoning: str | None, content: str, inline_markers
     """
     if reasoning is None:
         return False
-    if reasoning.strip():
+    is_sent_apart = bool(reasoning.strip())
+    if is_sent_apart:
         return True
-    # The model thought, so its thinking is either in the content or hidden.
-    content_has_thinking = inline_markers or marker_of_any_thinking(content)
-    return not content_has_thinking
+    # `reasoning` is blank, so the server either left the thinking in the content or hid it.
+    is_in_content = inline_markers or marker_of_any_thinking(content)
+    return not is_in_content
 
 
 def _with_usable_length(completion: Completion) -> Completion:
