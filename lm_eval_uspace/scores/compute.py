@@ -108,9 +108,8 @@ def compute_scores(trace: Trace, definitions: Iterable[Score]) -> Scores:
 
     scores.status = _status_before_grading(trace)
     if trace.origin:
-        # A gate also checks whether the answer has thinking, and its `ending`: whether the signals
-        # include the stop token, and what text follows the answer. A server can change these even
-        # though our settings stay the same.
+        # Scores depend on whether they cover any thinking (`thinks`) and the stop token (`ending`).
+        # A server can change both while our settings stay the same, so a gate checks each answer.
         scores.origin = replace(trace.origin, thinks=trace.thinking, ending=ending_of(trace))
     scores.item = trace.item
     scores.absent = absent

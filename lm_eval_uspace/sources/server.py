@@ -142,9 +142,10 @@ class ServerSource(CompletionSource):
                 f"{run.path} was asked with a key in extra_body, which is not stored. Give the "
                 "same extra_body again, with all of --model_args as one JSON object."
             )
-        # Assigning to the cached property `traits` prevents a new probe of the server.
+        # `traits` is a cached property. Setting it prevents a new probe of the server.
         source.traits = source._recorded_traits(run)
-        # The settings differ if `changes` gives another `model` or `extra_body` than the run used.
+        # Refuse another `model` or `extra_body` than the run used. `ServerSettings` replaces
+        # secrets with placeholders, so a secret that the user gave again causes no difference.
         if source.engine != stored.engine:
             raise UspaceError(
                 f"{run.path} was answered by {stored.engine.model}, and model or extra_body in "
@@ -197,9 +198,8 @@ class ServerSource(CompletionSource):
         thinking = "yes" if traits.thinks else "no"
         if traits.switch:
             # `traits.switch` names the way in which this server's thinking is turned on and off.
-            request_fields_by_thinking = THINKING_SWITCHES[traits.switch]
-            field_names = request_fields_by_thinking[True].keys()
-            thinking += f", asked for with {', '.join(field_names)}"
+            fields_to_turn_on = THINKING_SWITCHES[traits.switch][True]
+            thinking += f", asked for with {', '.join(fields_to_turn_on)}"
 
         logprobs = (
             "none" if self.engine.top_logprobs is None else "for every token, the thinking included"

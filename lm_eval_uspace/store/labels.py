@@ -114,17 +114,20 @@ class LabelStore:
         return sorted((self._labels[label_id] for label_id in all_ids), key=rank)
 
     def _ids_under_any_wording(self, cell: Cell, trace: Trace) -> set[str]:
-        """Return the ids of the labels that match an answer by `gold_key`, in any wording."""
+        """Return the ids of the labels that match an answer by `gold_key`, in any wording.
+
+        For an answer to a built-in task, labels that were given in that same task are skipped.
+        Editing the task's prompt must invalidate them, but would not change their `gold_key`. While
+        the prompt is unchanged, `history` finds them by `label_key`.
+        """
         ids = set()
         for label_id in self._ids_by_gold_key.get(gold_key(cell, trace), ()):
             label = self._labels[label_id]
-            # If a built-in task's prompt is edited, the labels that were given in that task must
-            # stop applying. `gold_key` ignores the prompt, so they may match only by `label_key`.
             is_from_same_task = any(place.task == cell.task for place in label.given_for)
             if cell.items.is_builtin and is_from_same_task:
                 continue
-            # Add the label with its corrections and withdrawals. They share its `key`, but have
-            # another `gold_key` if the item's gold was edited in between.
+            # Add the label with its corrections and withdrawals. They are looked up by `key`, since
+            # their `gold_key` differs if the item's gold was edited after the label was given.
             ids |= self._ids_by_key[label.key]
         return ids
 
@@ -231,8 +234,7 @@ class LabelStore:
 
     def _write(self, label: Label, run: RunFolder) -> None:
         """Write a label into a run folder, unless the folder has the label already."""
-        # Only a run that the caller opened has a path to resolve. Any other run's path comes from
-        # `_folders_by_id`, and is already resolved.
+        # If the caller did not open this run, then `run.path` is already resolved.
         folder = self._resolved_by_opened_path.get(run.path, run.path)
         if folder in self._folders_by_id[label.id]:
             return

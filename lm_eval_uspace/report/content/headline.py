@@ -116,16 +116,7 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
         questions = [_best_score_question(ranking, scope.n_scored)]
     else:
         questions = [KeyQuestion(BEST_QUESTION, CANNOT_BE_SAID, [_why_no_ranking(scope)])]
-    ulens_against_length = analysis.against_length.get(scope)  # None if the scope lacks U-Lens.
-    # Show U-Lens against length once: either as the lead, or as a question.
-    if ulens_against_length and ulens_against_length is not lead:
-        questions.append(_beats_length_question(ulens_against_length))
-    if ranking:
-        best_against_length = ranking.against_length
-        # These are the same object if U-Lens ranks first and the ranking left out no answer.
-        is_already_shown = best_against_length is ulens_against_length
-        if not is_already_shown:
-            questions.append(_beats_length_question(best_against_length))
+    questions += _questions_about_length(scope, analysis, lead)
     questions.append(trust_question(scope, analysis))
 
     is_mean_of_models = scope in analysis.layout.across_models
@@ -143,7 +134,7 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
     sentences, commands = findings(scope, analysis)
     # `is_listed` says whether the first screen's list of verdicts has a line for this scope.
     if is_mean_of_models:
-        # The mean needs a verdict to be listed. `reason` is set only if the verdict is undefined.
+        # A mean is listed only if it has a verdict. If it has none, `reason` says why.
         is_listed = lead is not None and not lead.result.reason
     else:
         is_listed = len(analysis.layout.by_model) <= MOST_LISTED
@@ -188,7 +179,7 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
             for every ranked score.
         n_scored: The number of scored answers, including those that the ranking left out.
     """
-    ranked_scope = ranking.against_length.scope  # It holds the answers that the ranking used.
+    ranked_scope = ranking.against_length.scope  # Only the answers that the ranking used.
     metric = ranking.metric
     best_name, *other_names = ranking.ranked
     why_too_few = why_too_few_for_verdict(ranked_scope.cells, [best_name])
@@ -254,6 +245,25 @@ def _fitted_scores_above(threshold: float, scope: Scope, metric: str) -> dict[st
         if covers_all_cells and estimate.value > threshold:
             values[name] = estimate.value
     return values
+
+
+def _questions_about_length(
+    scope: Scope, analysis: Analysis, lead: ScoreComparison | None
+) -> list[KeyQuestion]:
+    """Ask whether U-Lens beats length, and whether the best score does.
+
+    The question about U-Lens is left out if it is the lead. A question about another score is kept
+    even if it is the lead: it then repeats the lead's verdict, and adds the AUROCs behind it.
+    """
+    questions = []
+    ulens_comparison = analysis.against_length.get(scope)  # None if the scope lacks U-Lens.
+    if ulens_comparison and ulens_comparison is not lead:
+        questions.append(_beats_length_question(ulens_comparison))
+    ranking = analysis.rankings[scope]
+    # The ranking reuses `ulens_comparison` if U-Lens ranks first and no answer was left out.
+    if ranking and ranking.against_length is not ulens_comparison:
+        questions.append(_beats_length_question(ranking.against_length))
+    return questions
 
 
 def _beats_length_question(comparison: ScoreComparison) -> KeyQuestion:

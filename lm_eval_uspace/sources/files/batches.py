@@ -41,6 +41,9 @@ _MAX_WIDELY_SHARED_VALUES = 20
 Few people compare so many instructions.
 """
 
+_MAX_ITEMS_SHARING_PASSAGE = MAX_REQUEST_VALUES
+"""If all system messages are equal, they may hold a passage only for up to this many items."""
+
 _ALL_FILES: Final = None
 """In a dict with an entry for each file, the key of the entry for all files together."""
 _FIELDS_KEY = "further fields"
@@ -247,10 +250,8 @@ class _RequestSorter:
             frame = PassageFrame.from_name(stored_system, message)
             if not frame:
                 continue
-            # Only a few items would share a passage. We reuse `MAX_REQUEST_VALUES` as the limit for
-            # "a few", although it counts values elsewhere. A frame without any text fits every
-            # message, so we accept such a match only for a single item.
-            max_items = MAX_REQUEST_VALUES if frame.before or frame.after else 1
+            # A frame without any text fits every message, so it is accepted only for a single item.
+            max_items = _MAX_ITEMS_SHARING_PASSAGE if frame.before or frame.after else 1
             if n_items <= max_items:
                 self._frames[_ALL_FILES] = frame
                 return
@@ -279,12 +280,11 @@ class _RequestSorter:
                 if not is_whole_message_shared:
                     files_with_varying_text.add(file)
 
-        # Passages may all begin alike by chance, so "Passage: The" is cut to "Passage: ".
-        for file in files_with_varying_text:
-            self._frames[file] = shared_text[file].in_whole_sentences()
-        # A file without a frame of its own uses this one, which is set even if no text varies.
-        if _ALL_FILES in shared_text:
-            self._frames[_ALL_FILES] = shared_text[_ALL_FILES].in_whole_sentences()
+        for file, shared in shared_text.items():
+            # `run_settings` falls back on the entry for all files, so that entry is never skipped.
+            if file in files_with_varying_text or file is _ALL_FILES:
+                # Passages may all begin alike by chance, so "Passage: The" is cut to "Passage: ".
+                self._frames[file] = shared.in_whole_sentences()
 
     def run_settings(self, request: _Request) -> tuple[RequestSettings, SystemMessageUse]:
         """Return the settings of a request's run, and how its system message is used.
