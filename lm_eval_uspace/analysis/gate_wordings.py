@@ -41,28 +41,32 @@ _DEFAULT_WORDINGS = (*_WITHOUT_PASSAGES, *map(with_passage_field, _WITHOUT_PASSA
 def has_wording(item: Item, wordings: Collection[str]) -> bool:
     """Return whether an item's prompt is in one of these wordings."""
     if item.question == item.prompt:
-        # The item does not hold its question apart from its prompt, so the wording must be guessed.
-        # Several wordings may fit, and we assume that the longest, which is the most specific, was
-        # used. Our default wordings compete too. Otherwise "{question}", which fits every prompt,
-        # would be accepted for a prompt that is really in a default wording.
-        known = (*wordings, *_DEFAULT_WORDINGS)
-        fitting = [wording for wording in known if fits_wording(item.prompt, wording)]
-        likeliest_wording = max(fitting, key=len, default=None)
-        return likeliest_wording in wordings
+        # An item that is made from a chat request, for example, has the whole prompt as its
+        # `question`. Any wording is then already part of that text, and must be guessed.
+        return _guess_wording(item.prompt, wordings) in wordings
 
     for wording in wordings:
         # An item with a passage cannot have been asked in a wording that has no place for one.
         if item.context and "{context}" not in wording:
             continue
         if wording in _DEFAULT_WORDINGS:
-            # A default wording may have the field {subject}, whose value the item does not store.
-            # The prompt cannot be rebuilt without it, so only the wording's fixed text is compared.
+            # A default wording may have the field {about} for a subject, which items do not store.
+            # The prompt then cannot be rebuilt, so only the wording's fixed text is compared.
             is_match = fits_wording(item.prompt, wording)
         else:
             is_match = with_wording(item, wording).prompt == item.prompt
         if is_match:
             return True
     return False
+
+
+def _guess_wording(prompt: str, wordings: Collection[str]) -> str | None:
+    """Return the longest, and so the most specific, wording that fits the prompt, if any."""
+    # The default wordings are tried too. Otherwise "{question}", which fits every prompt, would be
+    # chosen for a prompt that is really in a default wording.
+    known = (*wordings, *_DEFAULT_WORDINGS)
+    fitting = [wording for wording in known if fits_wording(prompt, wording)]
+    return max(fitting, key=len, default=None)
 
 
 def worded_prompt(
@@ -87,8 +91,8 @@ def worded_prompt(
             marked as "yes_no" if it asks for yes or no, or as "sentence" if it does not.
         context: The passage, or several passages. See `_by_passage` for None and empty values.
         columns: The values of the placed columns, such as {"title": "Dune"} for {title}.
-        is_imported: Whether the wordings were taken from saved requests. Braces in such a wording
-            may be ordinary text instead of a field, so `columns` need not give values for them.
+        is_imported: Whether the wordings come from chats, in which "{title}" may be ordinary text.
+            If so, a field that `columns` lacks is not an error, and stays in the prompt as written.
     """
     messages: list[Json] = []
     if isinstance(question, str):
@@ -111,9 +115,10 @@ def worded_prompt(
     text_by_field = {field_name(column): str(value).strip() for column, value in columns.items()}
     # We fill the `STANDARD_FIELDS`, such as {question}. The caller fills the rest, such as {title}.
     column_fields = set(field_names(wording)).difference(STANDARD_FIELDS)
-    missing_fields = column_fields.difference(text_by_field)
+    required_fields = set() if is_imported else column_fields
+    missing_fields = required_fields.difference(text_by_field)
     unknown_fields = set(text_by_field).difference(column_fields)
-    if unknown_fields or (missing_fields and not is_imported):
+    if missing_fields or unknown_fields:
         if not column_fields:
             given = join_with_and([f"{name}=" for name in columns])
             raise UspaceError(f"This gate's prompt template has no extra columns. Remove {given}.")

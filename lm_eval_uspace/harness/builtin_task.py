@@ -185,8 +185,10 @@ class BuiltinTaskRecording:
     def describe_options(self, item_id: str) -> Json:
         """Return the fields that describe a multiple-choice item in its stored record.
 
-        `options` is the number of options, and `texts` lists their texts. `question` is a hash of
-        the question and those texts.
+        - `options`: the number of options that the model ranked. It is used to slice the record's
+          log-likelihoods, of which there is one per request, so it is counted from the requests.
+        - `texts`: the options' texts.
+        - `question`: a hash of the question and those texts.
         """
         requests = self.requests[item_id]
         n_options = len(requests)
@@ -231,10 +233,11 @@ class BuiltinTaskRecording:
             verdicts = task_verdicts(metrics, filter_name, aggregations, higher_is_better)
             verdicts_by_item[item_id].update(verdicts)
 
-        ((cell, responses),) = self.samples  # Without repeats, there is just one sample.
+        (sample,) = self.samples  # Without repeats, there is just one sample.
         for item_id, verdicts in verdicts_by_item.items():
-            predictions = self._predictions(item_id, responses[item_id])
-            cell.save_task_verdicts(item_id, responses[item_id], verdicts, predictions)
+            response = sample.responses[item_id]
+            predictions = self._predictions(item_id, response)
+            sample.cell.save_task_verdicts(item_id, response, verdicts, predictions)
 
     def _predictions(self, item_id: str, response: object) -> dict[str, str]:
         """Return what each filter extracted from an item's answer, by the filter's name."""

@@ -118,18 +118,21 @@ def load_weights(spec: ModelSpec, device: str) -> PinnedHFLM:
     # If the GPUs are too small, transformers leaves the rest on disk without an error.
     if has_spilled_to_disk(loaded.model, spec.load_args):
         raise _too_large_error(spec, args)
-    if spec.has_computed_identity:  # The weights were hashed earlier in this command.
-        _check_weights_unchanged(spec)
-    spec.stamp_weights()  # Record the weights' current state, to detect any later change.
+    _check_weights_match_earlier_hash(spec)
+    # Note the files' sizes and modification times. `Recorder.refresh` compares them before each use
+    # of the model, which is much quicker than hashing the files again.
+    spec.stamp_weights()
     return loaded
 
 
-def _check_weights_unchanged(spec: ModelSpec) -> None:
+def _check_weights_match_earlier_hash(spec: ModelSpec) -> None:
     """Raise `UspaceError` if the weight files have changed since they were hashed.
 
     A vLLM run calls `load_weights` only for the replay, perhaps hours after the run began. A
     training script may have overwritten the files in between.
     """
+    if not spec.has_computed_identity:  # The files have not been hashed yet.
+        return
     earlier_hash = spec.identity.weights_sha256
     current_hash = spec.weights.sha256()
     if earlier_hash != current_hash:
@@ -165,7 +168,7 @@ def _hflm_args(spec: ModelSpec, device: str) -> Json:
         _formatter, marker = spec.chat()
         args["think_end_token"] = marker.text if marker else None
     # `peft` names an adapter, and `delta` names a checkpoint of differences to add to the weights.
-    # If either is given, `args` also has `adapter_revision`, which applies to both.
+    # `adapter_revision` applies to both, and is always in `args` if either is given.
     for name in ("peft", "delta"):
         if args.get(name) and args["adapter_revision"] != args["revision"]:
             # HFLM would download the adapter or delta at the model's revision. So we download it at

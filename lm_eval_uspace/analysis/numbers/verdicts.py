@@ -117,11 +117,12 @@ def why_too_few_for_verdict(cells: Sequence[ScoredCell], scores: Sequence[str]) 
     for outcome, is_wrong in (("wrong", True), ("right", False)):
         distinct = set()
         for cell in cells:
-            # `cell.questions` is None if the input omits the questions. The ids then identify them.
+            # A data set may repeat a question in several items, which have different matched ids.
+            # So the ids are used only if the input omits the questions.
             questions = cell.questions or cell.matched_ids
             for row in np.flatnonzero(cell.scored_rows_with(*scores) & (cell.wrong == is_wrong)):
                 values = [cell.scores[name][row] for name in ("length", *scores)]
-                # Answers to one question count as copies if their length and scores are equal too.
+                # Answers are taken as identical if their question, length and scores are equal.
                 distinct.add((cell.task, questions[row], *values))
                 if len(distinct) >= FEWEST_FOR_VERDICT:
                     break  # That is enough, and the exact count is not needed.

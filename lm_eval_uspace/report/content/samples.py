@@ -90,19 +90,19 @@ def _majority_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
     """Compare the majority with a single answer, on the items that have `results.k` answers."""
     majority = results.accuracy[MAJORITY, results.k]
     gain = results.gains[results.k]
-    # A single answer's accuracy on the same items. The result for k = 1 can include further items.
-    single = majority.value - gain.value
+    # `results.accuracy[MAJORITY, 1]` would not do, since it can include items with fewer answers.
+    single_accuracy = majority.value - gain.value
     item_ids: set[str] = set()
     for cell in scope.cells:
         item_ids.update(cell.matched_ids)
     n_items_used = majority.n
-    if n_items_used < len(item_ids):  # Some items have too few answers, or ungraded ones.
+    if n_items_used < len(item_ids):
         yield (
             f"This is on the {n_items_used:,} items that have {results.k} answers or more, "
-            "all graded."
+            "each of which has been through grading."
         )
     yield (
-        f"One answer is right on {percent(single)}%, "
+        f"One answer is right on {percent(single_accuracy)}%, "
         f"and the majority of {results.k} on {percent(majority.value)}%. "
         f"On the same questions, that is a gain of "
         f"{format_with_interval(gain, signed=True)} points."

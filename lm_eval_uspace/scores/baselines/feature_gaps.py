@@ -183,7 +183,7 @@ class FeatureGaps(ScoringMethod):
 
         replayed = [ref for ref in trace_refs if self.states.has(ref, with_pairs=False)]
         to_score = [ref for ref in replayed if self.states.is_finite(ref, with_pairs=False)]
-        # Start with "non_finite" for every trace. The loop overwrites it for those in `to_score`.
+        # Every replayed trace starts as "non_finite". The loop overwrites those in `to_score`.
         results = dict.fromkeys(replayed, MethodResult(counts={"non_finite": 1}))
         for trace_ref, value in self._fit_and_predict(usable_training, to_score).items():
             # A training trace was dropped if its gaps were missing or not finite.
@@ -351,7 +351,8 @@ def _fold_by_ref(training: TrainingSet, to_score: list[TraceRef]) -> dict[TraceR
 def _cross_task_key(trace_ref: TraceRef) -> str:
     """Return the text by which a question is recognised in another task.
 
-    Unlike `item.identity`, it leaves out the options. So a question also matches if one task asks
-    it as multiple choice and the other does not.
+    The text is the item's `background` (any earlier messages, passage and placed columns), followed
+    by the question. Unlike `item.identity`, it leaves out the options. So a question also matches
+    if one task asks it as multiple choice and the other does not.
     """
     return trace_ref.item.background + trace_ref.item.question

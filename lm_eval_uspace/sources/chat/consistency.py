@@ -42,6 +42,12 @@ _MAX_CHARACTERS_PER_TOKEN = 4.5
 # the model has a start token. So a window of 4096 leaves 2050 or 2051.
 _TOKENS_OVER_HALF = (2, 3)
 
+# Ollama reads its context length from the environment variable OLLAMA_CONTEXT_LENGTH.
+_WHY_CONTEXT_DROPPED = (
+    "the server dropped part of the context. Give it a longer one, as Ollama takes from "
+    "OLLAMA_CONTEXT_LENGTH"
+)
+
 
 class TokenCount(NamedTuple):
     """The result of `check_token_count`."""
@@ -191,23 +197,18 @@ def why_context_dropped(
     # A prompt has at least as many tokens as words, so a smaller count shows that it was cut. But
     # no cut leaves fewer than `_SMALLEST_WINDOW` tokens. A server that reports so few has only
     # estimated the count, or has left out a cached part.
-    is_too_short = _SMALLEST_WINDOW <= prompt_tokens < len(prompt.split())
+    has_too_few_tokens = _SMALLEST_WINDOW <= prompt_tokens < len(prompt.split())
     # A count such as 4096 or 2050 suggests that the prompt was cut to a window or to half of one.
     # That can be chance, so we need a second sign: the server is Ollama, which is known to cut
     # prompts, or the text is too long for that many tokens.
-    has_second_sign = (
-        fingerprint == OLLAMA_FINGERPRINT or len(prompt) > _MAX_CHARACTERS_PER_TOKEN * prompt_tokens
-    )
     is_suspect = _fills_a_usual_window(prompt_tokens) or _is_half_a_window(prompt_tokens, window)
-    was_cut_to_window = is_suspect and has_second_sign
+    is_ollama = fingerprint == OLLAMA_FINGERPRINT
+    has_too_much_text = len(prompt) > _MAX_CHARACTERS_PER_TOKEN * prompt_tokens
+    was_cut_to_window = is_suspect and (is_ollama or has_too_much_text)
     # If the prompt and the answer do not fit together, tokens were dropped during the generation.
     exceeds_window = window and prompt_tokens + length > window
-    if is_too_short or was_cut_to_window or exceeds_window:
-        # OLLAMA_CONTEXT_LENGTH is the environment variable that sets Ollama's window.
-        return (
-            "the server dropped part of the context. Give it a longer one, as Ollama takes from "
-            "OLLAMA_CONTEXT_LENGTH"
-        )
+    if has_too_few_tokens or was_cut_to_window or exceeds_window:
+        return _WHY_CONTEXT_DROPPED
     return None
 
 

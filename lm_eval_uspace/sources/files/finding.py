@@ -52,10 +52,11 @@ class ImportOptions:
     rating: str | None
     """The field that holds each answer's rating, if any."""
     stored_systems: Sequence[str]
-    """The system instructions of the runs that were imported earlier.
+    """The `system` setting of each run that was imported earlier.
 
-    A system message can be a run's instruction, or can hold a question's passage. A few new
-    requests may not show which it is, so `split_by_request` also compares it with these.
+    `split_by_request` counts how many requests share a system message, to tell a run's instruction
+    from a question's passage. A small import has too few requests for that, so its messages are
+    also compared with these settings.
     """
 
 
@@ -81,7 +82,7 @@ def find_answers(
         if not path.exists():
             raise UspaceError(f"There is no {path}. Name a file of generations, or their folder.")
         logs = find_log_files(path)
-        if logs:  # In a folder that has lm-eval's logs, no other file is read.
+        if logs:  # In a folder that has lm-eval's logs, no other file is imported.
             # Logs name their own tasks, so here `--tasks` only selects among them.
             for group in read_samples(logs, options.seed, spool, grade_repeats):
                 if options.task is None or group.task.name == options.task:

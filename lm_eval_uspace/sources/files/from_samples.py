@@ -48,21 +48,21 @@ def read_samples(
     for note in skipped_file_notes:
         logger.warning("%s", note)
     for log in logs:
-        if all(_has_generated_text(logged) for logged in log.items.values()):
-            items_by_sample = grade_repeats(log) if log.repeats > 1 else [log.items]
-            has_own_seed = log.seed != ""
-            log_seed = int(log.seed) if has_own_seed else seed
-            yield from _sample_groups(log, items_by_sample, log_seed, spool)
-        else:
+        if _ranks_options(log):
             # Such a log needs no import, because a report can read its log-likelihoods directly.
             message = "%s ranks options and generates nothing. `uspace report` reads it as it is."
             logger.warning(message, log.path)
+            continue
+        items_by_sample = grade_repeats(log) if log.repeats > 1 else [log.items]
+        has_own_seed = log.seed != ""
+        log_seed = int(log.seed) if has_own_seed else seed
+        yield from _sample_groups(log, items_by_sample, log_seed, spool)
 
 
-def _has_generated_text(logged: LoggedItem) -> bool:
-    """Return whether the model wrote an answer to this item, instead of ranking its options."""
-    # `response` is an int (the text's length) if the model wrote text, and otherwise a dict.
-    return isinstance(logged.response, int)
+def _ranks_options(log: SampleLog) -> bool:
+    """Return whether the model ranked any item's options, instead of writing an answer."""
+    # Only for such an item is `response` a dict, which holds the options' log-likelihoods.
+    return any(isinstance(logged.response, dict) for logged in log.items.values())
 
 
 def _sample_groups(
