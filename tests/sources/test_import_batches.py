@@ -130,6 +130,18 @@ def test_passages_belong_to_their_questions(task, tmp_path):
     assert "secret" not in manifests(tmp_path / "runs")
 
 
+@pytest.mark.parametrize("task", [TASK, ()], ids=["task", "no task"])
+def test_a_lone_message_beside_an_instruction_is_not_cut_into_a_passage(task, tmp_path):
+    lone = "Use this: Oslo is cold. Be brief."
+    files = [
+        write_lines(tmp_path / "a.jsonl", batch(ITEMS[:11], system="Be sure.")),
+        write_lines(tmp_path / "b.jsonl", batch(ITEMS[11:], system=lone)),
+    ]
+    assert run_import(tmp_path / "runs", *files, *task) == 0
+    assert sizes_by(tmp_path / "runs", "system") == {"Be sure.": 11, lone: 1}
+    assert not any(trace.item.context for trace in stored_traces(tmp_path / "runs"))
+
+
 def test_an_instruction_is_no_part_of_the_question(tmp_path):
     records = batch(system="Be brief.") + batch(system="Be sure.")
     assert run_import(tmp_path / "runs", write_lines(tmp_path / "a.jsonl", records)) == 0

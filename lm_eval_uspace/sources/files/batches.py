@@ -229,12 +229,12 @@ class _RequestSorter:
             # A message is an instruction if it looks like one in any one file, or in all together.
             for usage in system_usage.values():
                 self._instructions |= usage.setting_hashes()
-            self._find_frames(groups)
+            self._find_frames(groups, stored_systems)
 
     def _classify_single_message(
         self, message: str, n_items: int, stored_systems: Sequence[str]
     ) -> None:
-        """Decide whether the only distinct system message is an instruction or holds a passage.
+        """Decide whether the only unclassified system message is an instruction or has a passage.
 
         The message is treated as an instruction, with one exception. The user may have repeated a
         few failed requests of an earlier run, and these requests may happen to share a passage. We
@@ -257,7 +257,7 @@ class _RequestSorter:
                 return
         self._instructions.add(digest(message))
 
-    def _find_frames(self, groups: Sequence[SavedAnswers]) -> None:
+    def _find_frames(self, groups: Sequence[SavedAnswers], stored_systems: Sequence[str]) -> None:
         """Find the frame of the system messages with passages, per file and over all files.
 
         The frame is the beginning and the end that those messages have in common. A file whose
@@ -266,10 +266,12 @@ class _RequestSorter:
         # By file, the beginning and the end that all messages so far have in common.
         shared_text: dict[Path | None, PassageFrame] = {}
         files_with_varying_text: set[Path | None] = set()
+        item_ids = set()
         for request in _requests(groups):
             message = request.system_to_classify
             if message is None or digest(message) in self._instructions:
                 continue
+            item_ids.add(request.item_id)
             for file in (request.file, _ALL_FILES):
                 if file not in shared_text:  # This is the file's first message.
                     shared_text[file] = PassageFrame(before=message, after=message)
@@ -280,11 +282,13 @@ class _RequestSorter:
                 if not is_whole_message_shared:
                     files_with_varying_text.add(file)
 
-        for file, shared in shared_text.items():
-            # `run_settings` falls back on the entry for all files, so that entry is never skipped.
-            if file in files_with_varying_text or file is _ALL_FILES:
-                # Passages may all begin alike by chance, so "Passage: The" is cut to "Passage: ".
-                self._frames[file] = shared.in_whole_sentences()
+        for file in files_with_varying_text:
+            # Passages may all begin alike by chance, so "Passage: The" is cut to "Passage: ".
+            self._frames[file] = shared_text[file].in_whole_sentences()
+        if shared_text and not files_with_varying_text:
+            # Besides the instructions there is only one message, so it shows no frame.
+            only_message = shared_text[_ALL_FILES].before
+            self._classify_single_message(only_message, len(item_ids), stored_systems)
 
     def run_settings(self, request: _Request) -> tuple[RequestSettings, SystemMessageUse]:
         """Return the settings of a request's run, and how its system message is used.
