@@ -38,6 +38,7 @@ from lm_eval_uspace.analysis.read.inputs import ReportInputs
 from lm_eval_uspace.analysis.table import RunFolderCell
 from lm_eval_uspace.data.item import OWN_FILE_PREFIX
 from lm_eval_uspace.data.prompts import wording_of
+from lm_eval_uspace.store.trace import AnswerOrigin
 from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.formatting import join_with_and
@@ -71,6 +72,7 @@ def make_gate(
     budgets = _budgets(cells)
     finished_lengths = np.concatenate([cell.length[cell.finished_rows] for cell in cells])
     longest_finished = int(np.nanmax(finished_lengths, initial=0))
+    known_units = {cell.info.unit for cell in cells} - {""}  # `_check_cells` allows at most one.
     # `calibration.fit` is a logistic regression. A parameter that it does not use is None.
     fit = {name: value for name, value in vars(calibration.fit).items() if value is not None}
     fields = {
@@ -88,8 +90,7 @@ def make_gate(
         # is the largest budget, or the longest finished answer if that is longer, as it can be in a
         # score table, whose budgets are only inferred. With no known budget, there is no limit.
         "longest": max(*budgets, longest_finished) if budgets else None,
-        # Each cell has the same unit, such as "tokens", or "" for unknown. `max` skips the "".
-        "length_unit": max(cell.info.unit for cell in cells),
+        "length_unit": known_units.pop() if known_units else "",
         "evidence": calibration.evidence(),
     }
     formulas = _formulas(cells, names)
@@ -222,7 +223,7 @@ def _conditions(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) 
             if answer.ending:  # None if the trace has too little detail on its tokens.
                 endings.append(answer.ending)
     run = run_folder_cells[0].run_facts.run
-    origin = run.origin
+    origin = run.origin  # The model and the request settings that produced the run's answers.
     stop_strings = all_stop_strings(run.settings)
     # Whether each answer's scores include the stop token. An answer that a stop string ended has no
     # stop token, so it gives None and is ignored.
@@ -258,19 +259,26 @@ def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:
         return []
     was_imported_with_requests = "requests" in run.manifest
     if was_imported_with_requests:
-        # The requests' distinct (kind, wording) pairs. Unlike the manifest, `origin` has no entry
-        # "wording" if there are so many pairs that the requests have no fixed wording.
-        sent_pairs = run.origin.requests.get("wording", ())
-        templates = [wording for sent_kind, wording in sent_pairs if sent_kind == kind]
-        # Each template was inferred by replacing the question in a prompt with "{question}". If the
-        # prompt did not contain the question verbatim, the template lacks that field.
-        return [(kind, wording) for wording in templates if "{question}" in wording]
+        return [(kind, wording) for wording in _imported_wordings(run.origin, kind)]
     # Imported answers to a benchmark are taken to be in its standard wording. For a user's own
     # questions there is no such standard, so the wording is unknown unless the user gave it.
     is_users_file = item_set.source.startswith(OWN_FILE_PREFIX)
     if is_users_file and run.settings.imported_from and not item_set.wording:
         return []
     return [(kind, wording_of(answer.item, item_set.wording))]
+
+
+def _imported_wordings(origin: AnswerOrigin, kind: str) -> list[str]:
+    """Return the wordings that an imported run's requests used for this kind of question.
+
+    `origin.requests` lists the distinct values of each setting in those requests. It omits a
+    setting that had too many values to list, in which case no wording is known.
+    """
+    kinds_and_wordings = origin.requests.get("wording", ())
+    wordings = [wording for its_kind, wording in kinds_and_wordings if its_kind == kind]
+    # The import inferred each wording by replacing the question in a prompt with "{question}". That
+    # failed if the prompt did not contain the question verbatim.
+    return [wording for wording in wordings if "{question}" in wording]
 
 
 def _budgets(cells: list[ScoredCell]) -> list[int]:

@@ -91,8 +91,8 @@ def worded_prompt(
             marked as "yes_no" if it asks for yes or no, or as "sentence" if it does not.
         context: The passage, or several passages. See `_by_passage` for None and empty values.
         columns: The values of the placed columns, such as {"title": "Dune"} for {title}.
-        is_imported: Whether the wordings come from chats, in which "{title}" may be ordinary text.
-            If so, a field that `columns` lacks is not an error, and stays in the prompt as written.
+        is_imported: Whether the wordings may have been inferred from imported prompts. If so, every
+            placed column is optional.
     """
     messages: list[Json] = []
     if isinstance(question, str):
@@ -115,6 +115,8 @@ def worded_prompt(
     text_by_field = {field_name(column): str(value).strip() for column, value in columns.items()}
     # We fill the `STANDARD_FIELDS`, such as {question}. The caller fills the rest, such as {title}.
     column_fields = set(field_names(wording)).difference(STANDARD_FIELDS)
+    # An imported prompt may contain the literal text "{title}", which only looks like a field. If
+    # the caller gives no value for it, it stays in the prompt as written.
     required_fields = set() if is_imported else column_fields
     missing_fields = required_fields.difference(text_by_field)
     unknown_fields = set(text_by_field).difference(column_fields)

@@ -73,8 +73,8 @@ def read_score_table(
     rows_by_cell = _rows_by_cell(table)
 
     # Two optional columns hold flags, not scores. `forced` is 1 if the marker was forced.
-    # `task_correct` is a built-in task's verdict. It fills in `wrong` for the failed answers, such
-    # as truncated ones.
+    # `task_correct` is a built-in task's own verdict. A failed answer, such as a truncated one,
+    # takes that verdict if it has one, instead of counting as wrong.
     forced = _take_flag_column(table, columns.FORCED, scores) == "1"
     task_correct = _take_flag_column(table, columns.TASK_CORRECT, scores)
     uses_task_verdict = np.isin(status, columns.FAILURE_STATUSES) & (task_correct != "")
@@ -101,7 +101,7 @@ def read_score_table(
     rank_of_id = {item_id: rank for rank, item_id in enumerate(sorted(set(ids)))}
     id_ranks = np.array([rank_of_id[item_id] for item_id in ids])
     cells = []
-    for key, unsorted_rows in rows_by_cell.items():
+    for cell_key, unsorted_rows in rows_by_cell.items():
         rows = unsorted_rows[np.argsort(id_ranks[unsorted_rows], kind="stable")]
         _check_distinct(table, rows, ids)
         is_missing = status[rows] == MISSING  # The request for the answer broke off.
@@ -115,23 +115,21 @@ def read_score_table(
         cell_columns = {name: values[present] for name, values in optional.items()}
         # A question key is a text or hash that is equal for all answers to one question. The list
         # is empty if the table does not give the questions.
-        question_keys = questions.keys(key.task, present.tolist())
-        # The type of key: the question's text, a hash of the item, or a hash of the whole prompt.
-        key_type = question_form(question_keys)
+        question_keys = questions.keys(cell_key.task, present.tolist())
         if question_keys:
             # `load_answers` exports an item's hash as "identity:HASH". Drop that prefix, so that
             # the key equals the key of the same item in a run folder.
-            bare_keys = [each.removeprefix(columns.IDENTITY_PREFIX) for each in question_keys]
+            bare_keys = [key.removeprefix(columns.IDENTITY_PREFIX) for key in question_keys]
             cell_columns[columns.QUESTION] = np.array(bare_keys, dtype=object)
         has_predictions = (cell_columns[columns.PREDICTION] != "").any()
         info = CellInfo(
-            model=key.model,
-            task=key.task,
-            seed=key.seed,
+            model=cell_key.model,
+            task=cell_key.task,
+            seed=cell_key.seed,
             fitted=_fitted_scores(table, cell_scores),
             costly_scores=_costly_scores(table, cell_scores, has_predictions),
             unit=length_units[rows[0]].lower(),  # A cell's rows are assumed to share one unit.
-            question_form=key_type,
+            question_form=question_form(question_keys),  # Whether the keys are texts or hashes.
             # If all the multiple-choice scores are present, assume that the model ranked the
             # options by likelihood instead of generating text.
             ranks_options=set(CHOICE_SCORES) <= set(cell_scores),
@@ -163,11 +161,12 @@ def row_cells_and_ids(table: ScoreTable, number: int) -> list[tuple[CellKey, str
 
 def _shared_info(table: ScoreTable) -> dict[str, Any]:
     """Return the fields of `CellInfo` that are the same for every cell of the table."""
-    has_prediction_column = columns.PREDICTION in table.columns
+    has_golds_instead_of_verdicts = is_graded_by_gold(table)
+    has_predictions = columns.PREDICTION in table.columns
     return {
         "source": table.path,
-        # Grading by gold compares each gold with a prediction, so it needs both columns.
-        "is_graded_by_gold": is_graded_by_gold(table) and has_prediction_column,
+        # True if we computed the verdicts ourselves, by comparing each prediction with its gold.
+        "is_graded_by_gold": has_golds_instead_of_verdicts and has_predictions,
         "has_ids": any(table.texts(columns.ID)),
         # A user's column `status` may hold other values than our statuses. Checking the first row
         # is enough, because `read_verdicts` refuses a column in which only some values are ours.

@@ -104,7 +104,7 @@ def _paired_section(analysis: Analysis) -> Section:
     cells = [cell for cell in analysis.cells if cell.model in (comparison.first, comparison.second)]
     tables = []
     for task in comparison.gaps:
-        tables.append(_answers_table(comparison, task, all_answers_title(cells)))
+        tables.append(_answers_table(comparison, task, all_answers=all_answers_title(cells)))
         tables.append(_scores_table(comparison, task, analysis.show))
     # With several tasks, the last key of `gaps` stands for the mean over tasks. Reversing the keys
     # puts the paragraph on that mean first.
@@ -171,16 +171,18 @@ def _sentences(comparison: ModelComparison, task: str) -> Iterator[str]:
 
 
 def _length_sentence(comparison: ModelComparison, task: str) -> str:
+    """Say how A and B differ in mean length, with a caveat if their units might differ."""
     gap = comparison.gaps[task].get((ANSWERS, MEAN_LENGTH))
     if gap is None:
         return "Their lengths cannot be compared, since some are in tokens and some in characters."
     sentence = f"A minus B in mean length is {_gap_entry(gap, scale=1)}"
-    # The unit is "" for answers from a user's score table that does not state one.
-    units = comparison.length_units[task]
-    stated_units = [unit for unit in units if unit != ""]
-    has_unstated_unit = "" in units
-    if stated_units and has_unstated_unit:
-        return f"{sentence}, if the table's lengths are in {stated_units[0]} too."
+    # For example, this is {"tokens", ""} if A is a run, and B is a user's score table that does not
+    # state its unit.
+    units_of_both_models = comparison.length_units[task]
+    known_units = [unit for unit in units_of_both_models if unit != ""]
+    score_table_lacks_unit = "" in units_of_both_models
+    if known_units and score_table_lacks_unit:
+        return f"{sentence}, if the table's lengths are in {known_units[0]} too."
     return f"{sentence}."
 
 
@@ -200,7 +202,8 @@ def _relation(gap: Interval) -> str:
 
 def _format_scaled(number: float, scale: float, *, signed: bool = False) -> str:
     """Format `number * scale` with the report's usual rounding: 12.34 is shown as "12.3"."""
-    return percent(number * scale / 100, signed=signed)  # `percent` multiplies by 100.
+    # `percent` is used only for its rounding, so the division cancels its factor of 100.
+    return percent(number * scale / 100, signed=signed)
 
 
 def _gap_entry(gap: Interval, scale: float) -> TableEntry:

@@ -217,7 +217,13 @@ def limited_runs(run_cells: RunCells) -> Iterator[str]:
 
 def added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
     """Note scores from `uspace score` that mix settings, or were fitted under another rule."""
-    # A *method* is a baseline or a user's formula. It has one folder for each set of its settings.
+    yield from _added_under_several_settings(run_cells)
+    yield from _fitted_under_another_rule(run_cells)
+
+
+def _added_under_several_settings(run_cells: RunCells) -> Iterator[str]:
+    """Note each method, which is a baseline or a user's formula, whose settings differ by cell."""
+    # A method has one folder for each set of its settings, so we count the folders.
     folders_by_method: dict[tuple[str, ...], set[str]] = {}
     for run_facts in run_cells.values():
         for added in run_facts.added:
@@ -233,15 +239,21 @@ def added_score_mismatches(run_cells: RunCells) -> Iterator[str]:
                 f"{method} was added under {n_settings} different settings, and averages mix "
                 "them. The table of added scores lists each."
             )
+
+
+def _fitted_under_another_rule(run_cells: RunCells) -> Iterator[str]:
+    """Note each baseline that was fitted on one rule's verdicts, but is evaluated on another's."""
     for cell, run_facts in run_cells.items():
-        rule_in_use = cell.info.rule_in_use  # "labels" if the cell uses labels, else its `rule`.
+        grading_rule = cell.info.rule  # Such as "careful".
+        rule_in_use = cell.info.rule_in_use  # The same, or "labels" if labels overrule that rule.
         for added in run_facts.added:
             was_fitted_on_verdicts = "grading" in added.stored.settings
             if not was_fitted_on_verdicts:
                 continue
-            # A fit records the cell's `rule` even if labels overruled it, so `rule` is a match too.
+            # A fit stores its grading rule, whether or not labels overruled it. Only a fit from an
+            # earlier release can have stored "labels" instead.
             fitted_rule = added.stored.settings["grading"]
-            if fitted_rule not in (rule_in_use, cell.info.rule):
+            if fitted_rule not in (grading_rule, rule_in_use):
                 yield (
                     f"{cell.model}, {cell.task}: {added.stored.method} was fitted on verdicts from "
                     f"the {fitted_rule} rule, but is evaluated here by the {rule_in_use} rule."

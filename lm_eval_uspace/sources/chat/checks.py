@@ -136,8 +136,7 @@ class ServerChecks:
         """Return Ollama's context length if a run with this budget could exceed it, or else None.
 
         Other servers refuse a prompt that does not fit. Ollama instead cuts the prompt, so the
-        token count of a long prompt reveals the context length. With a context of 4096 tokens, an
-        older release cuts the prompt to 4095 tokens, and a newer one to about 2048.
+        token count of a long prompt reveals the context length.
         """
         # When the probe recognises Ollama, it adds `OLLAMA_IGNORES` to the ignored fields.
         is_ollama = all(name in self._traits.ignored for name in OLLAMA_IGNORES)
@@ -146,14 +145,20 @@ class ServerChecks:
         tokens_sent = PROMPT_TOKENS + budget
         tokens_read = self._tokens_read(tokens_sent)
         was_cut = 0 < tokens_read < tokens_sent
-        if not was_cut:
-            return None
-        # `tokens_read` is the most that an older release ever reads. A newer one can read a longer
-        # prompt, since `tokens_read` is only about half of its context.
-        can_read_more = self._tokens_read(tokens_read + 1) > tokens_read
-        if can_read_more:
-            return window_from_half(tokens_read)
-        return tokens_read + 1
+        return self._context_from_cut_length(tokens_read) if was_cut else None
+
+    def _context_from_cut_length(self, cut_length: int) -> int:
+        """Return Ollama's context length, given the length to which it cut an overlong prompt.
+
+        An older release cuts such a prompt to one token less than the context, and a newer release
+        to about half of the context. For a context of 4096, `cut_length` is 4095 or about 2050.
+        """
+        # To tell the two apart, send a slightly longer prompt. The older release cuts it to
+        # `cut_length` again. The newer one has room for it, and reads all of it.
+        is_older_release = self._tokens_read(cut_length + 1) <= cut_length
+        if is_older_release:
+            return cut_length + 1
+        return window_from_half(cut_length)
 
     def _tokens_read(self, tokens_sent: int) -> int:
         """Send a prompt of this length, and return the server's count, or 0 if it gives none."""
