@@ -53,7 +53,7 @@ def run_values(settings: RunSettings, saved: RequestValues) -> dict[str, list]:
     """
     generation = settings.generation
     # `generation` does not describe the requests of an imported run, since we did not send those.
-    # It is None for a run that only ranks options.
+    # A run that only ranks options has no `generation` at all.
     if settings.imported_from or not generation:
         return _imported_system(settings) | dict(saved)
 
@@ -83,25 +83,25 @@ def answer_values(origin: AnswerOrigin, item: Item | None) -> dict[str, list]:
         values[HISTORY] = [True]
     item_system = _system_text(item.history) if item else None
     if item and item_system is not None:
-        run_systems = values.get(SYSTEM, [None])
-        instruction = None if _is_per_question(run_systems, item_system) else run_systems[0]
-        # `chat_messages` puts the instruction before the item's system message, unless they are
-        # the same text.
+        instruction = _run_instruction(values.get(SYSTEM, [None]), item_system)
         sent_messages = chat_messages(instruction, item.messages)
         values[SYSTEM] = [_system_text(sent_messages)]
     return values
 
 
-def _is_per_question(run_systems: list[str | None], item_system: str) -> bool:
-    """Return whether a run's values under `SYSTEM` stand for its items' own system messages.
+def _run_instruction(run_systems: list[str | None], item_system: str) -> str | None:
+    """Return the system instruction that a run gives to all its items, or None if it has none.
 
-    That happens in an imported run, whose values are then several messages, or the name of a frame
-    that `item_system` fits. Any other single value is the run's instruction, or None.
+    Args:
+        run_systems: The run's values under `SYSTEM`.
+        item_system: The system message that one of the run's items has of its own.
     """
     if len(run_systems) > 1:
-        return True
-    (only_value,) = run_systems
-    return _fits_frame(item_system, frame_name=only_value)
+        return None  # A run has at most one instruction, so these are its items' own messages.
+    (run_system,) = run_systems
+    if _fits_frame(item_system, frame_name=run_system):
+        return None  # The value is the name of the frame around the items' passages.
+    return run_system
 
 
 def labelled_values(origin: AnswerOrigin, items: Sequence[Item]) -> dict[str, list]:
@@ -139,7 +139,8 @@ def _constant_fields(settings: RunSettings | None) -> Json | None:
 
     The result is None if the run was not imported, or if its further fields are unknown.
     """
-    return settings.request.further_fields if settings and settings.request else None
+    shared_by_imported_requests = settings.request if settings else None
+    return shared_by_imported_requests.further_fields if shared_by_imported_requests else None
 
 
 def varying_fields(run: RunFolder) -> list[str]:
@@ -257,7 +258,9 @@ def _fits_frame(message: str | None, frame_name: str | None) -> bool:
     """
     if not message or not frame_name:
         return False
-    return bool(PassageFrame.from_name(frame_name, message))
+    # Cut the message at the two lengths in the name, and check the pieces against the name's hash.
+    matching_frame = PassageFrame.from_name(frame_name, message)
+    return matching_frame is not None
 
 
 def _system_text(messages: Iterable[Json]) -> str | None:

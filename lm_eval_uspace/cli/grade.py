@@ -163,8 +163,8 @@ def _grade_cell(cell: Cell, grader: Grader, rule: str, judge: str | None) -> int
         if trace.failure_status or not trace.item.golds:
             outcomes["without an answer or a reference answer"] += 1
         elif grader.known(rule, cell, trace, judge_model):
-            # Another run may have the same answer, and hold the only stored verdict for it. Copy
-            # the verdict, so that it is also found when this cell's run is later read alone.
+            # The verdict may be stored only in a sibling run that has the same answer. `copy_into`
+            # copies such verdicts into this cell's run, so that the run can be read alone.
             grader.store.copy_into(cell, trace)
             outcomes["already done"] += 1
         else:
@@ -219,8 +219,8 @@ def _describe_counts(counts: LabelCounts) -> list[str]:
     """Return the sentences that say what a file changed, and why its other rows changed nothing.
 
     Each row has the user's verdict in `correct`, and the report's verdict in `REPORTED_COLUMN`.
-    Only *edited* rows, in which these two columns differ, are stored as labels. So a user can also
-    confirm the report's verdict, by clearing `REPORTED_COLUMN`.
+    A row is *edited* if these two columns differ, and only edited rows are stored as labels. To
+    confirm the report's verdict, a user therefore clears `REPORTED_COLUMN`.
     """
     sentences = [
         f"Stored {counted(counts.stored, 'label')}, of which {counts.contradicting:,} disagree "

@@ -48,22 +48,19 @@ def identify_items(task: Task, request_build_options: Json) -> ItemSet:
     # One random generator draws the few-shot examples for item after item. An item's examples
     # therefore depend on the seed, on the number of processes (`world_size`), and on which items
     # lm-eval's `--samples` selects. The full hash of a few-shot task includes all three.
-    #
-    # Two looser hashes let a report still match such runs. Each is "" where it is not needed:
-    # - `hash_without_draw` ignores all three. Every few-shot task has it.
-    # - `hash_without_samples` includes the seed, but ignores `world_size` and `--samples`. Only a
-    #   few-shot task that is run with `--samples` has it.
-    hash_without_draw = ""
-    hash_without_samples = ""
+    whole_task_hash = ""
+    questions_hash = ""
     if n_shots:
-        hash_without_draw = _hash_values([*hashed_parts, _hash_values(task.fewshot_docs())])
+        # Runs of the same questions share this hash, whichever few-shot examples they drew.
+        questions_hash = _hash_values([*hashed_parts, _hash_values(task.fewshot_docs())])
         # The generator is the `random.Random` of the task's sampler, or else the task's own. Its
         # state stands for the seed.
         sampler = getattr(task, "sampler", None)
         generator = sampler.rnd if sampler else task.fewshot_rnd
         hashed_parts += [generator.getstate(), _hash_values(task.fewshot_docs())]
         if request_build_options.get("samples"):
-            hash_without_samples = _hash_values(hashed_parts)
+            # Runs on different `--samples` of the task share this hash, so a report can join them.
+            whole_task_hash = _hash_values(hashed_parts)
         hashed_parts += [
             request_build_options.get("world_size"),
             request_build_options.get("samples"),
@@ -78,10 +75,8 @@ def identify_items(task: Task, request_build_options: Json) -> ItemSet:
         ids_sha256=ids_sha256(item_ids),
         content_sha256=_hash_values(hashed_parts),
         is_paper=False,  # These are not the items that the paper used.
-        # Runs on different `--samples` of the task share this hash, so a report can join them.
-        part_of=hash_without_samples,
-        # Runs of the same questions share this hash, whichever few-shot examples they drew.
-        unworded_sha256=hash_without_draw,
+        part_of=whole_task_hash,  # "" unless a few-shot task is run with `--samples`.
+        unworded_sha256=questions_hash,  # Here "unworded" means without the drawn examples.
     )
 
 

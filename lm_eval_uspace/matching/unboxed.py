@@ -61,21 +61,28 @@ _MODIFIER = re.compile(
 )
 
 _PUNCTUATION = ".,;:!?"
-# Any character except white space, the CJK (Chinese, Japanese, Korean) scripts and wide forms.
-_WORD_CHARACTER = r"[^\s\u3000-\ud7af\uff00-\uffef]"
-_ASCII_SPACE_OR_CONTROL = r"[\x00-\x20]"
-_CJK_OR_LATER = r"[\u3000-\U0010ffff]"  # This range also includes wide forms and most emoji.
+# The CJK (Chinese, Japanese, Korean) scripts, and the wide forms that are used with them.
+_CJK = r"\u3000-\ud7af\uff00-\uffef"
+# A token is a word, or the punctuation mark at its end: "is 3.5." gives "is", "3.5" and ".".
 # The careful rule has already replaced no-break and thin spaces with ASCII spaces.
-_WORD_END = rf"(?:\Z|{_ASCII_SPACE_OR_CONTROL}|{_CJK_OR_LATER})"
-# A token is a word without its final punctuation mark, which becomes a token of its own. So
-# "is 3.5." has the tokens "is", "3.5" and ".".
-_TOKEN = re.compile(rf"{_WORD_CHARACTER}+?(?=[{_PUNCTUATION}]?{_WORD_END})")
+_TOKEN = re.compile(
+    rf"""
+    [^\s{_CJK}]+?                # Take characters until all that is left of the word is
+    (?= [{_PUNCTUATION}]?        # at most one punctuation mark. The word ends at:
+        (?: \Z                   # - the end of the text,
+          | [\x00-\x20]          # - an ASCII space or control character, such as a line break,
+          | [\u3000-\U0010ffff]  # - or a character from U+3000 on: CJK, and also most emoji.
+        )
+    )
+    """,
+    re.VERBOSE,
+)
 # Letters that belong to maths: a LaTeX command such as \frac or \text{cm}, or a name such as sqrt.
 _MATH_NAME = re.compile(r"\\[A-Za-z]+(?:\{[a-z ]+\})?|sqrt|pi|sin|cos|tan|log|ln|exp")
 _SUPER_AND_SUBSCRIPTS = "²³¹⁰-₉"
 _FRACTIONS = "¼-¾⅐-⅞"
-# A letter of any script. `[^\W...]` matches what `\w` does, except for the characters after `\W`.
-_LETTER = rf"[^\W\d_{_SUPER_AND_SUBSCRIPTS}{_FRACTIONS}π]"
+_NOT_A_LETTER = rf"[\d_{_SUPER_AND_SUBSCRIPTS}{_FRACTIONS}π]"  # `\w` matches these too.
+_LETTER = rf"(?:(?!{_NOT_A_LETTER})\w)"  # A letter of any script.
 _TWO_LETTER_WORDS = "am|an|as|at|be|by|do|go|he|if|in|is|it|no|of|on|or|so|to|up|we"
 # Prose has three letters in a row, or is a common two-letter word. Thus "xy" is not prose.
 _PROSE_WORD = re.compile(rf"{_LETTER}{{3,}}|^(?:{_TWO_LETTER_WORDS})$")

@@ -246,13 +246,12 @@ class Trace:
             return "non_finite"
         if self.thinking and self.markers != 1:
             return "multi_marker" if self.markers else "no_marker"
-        # An empty answer is normally left to the grader. A forced marker is an exception, since the
-        # model may then begin a new chat turn instead of answering.
+        # If the model begins a new chat turn after a forced marker, we store "" as its answer.
         if self.forced and not self.answer:
             return "no_answer"
-        # An answer normally needs two tokens: one of text, and the stop token. Some servers do not
-        # count the stop token, so one token is enough if a server or file gave an answer's text.
-        fewest_tokens = 1 if self._is_from_server_or_file and self.answer else 2
+        # An answer needs a token of text and the stop token, which some servers do not count.
+        may_lack_stop_token = self._is_from_server_or_file and bool(self.answer)
+        fewest_tokens = 1 if may_lack_stop_token else 2
         return "no_answer" if len(self.token_ids) < fewest_tokens else None
 
     @property

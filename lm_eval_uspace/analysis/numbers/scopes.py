@@ -28,11 +28,10 @@ from lm_eval_uspace.utils.grouping import group_by
 ALL_MODELS = "all models"
 ALL_TASKS = "mean over tasks"
 ALL_CHOICE_TASKS = "mean over multiple-choice tasks"
-"""The name of the mean over tasks that are answered by picking the likeliest of the given options.
+"""The name of a second mean, in a report that has both generated and option-ranking tasks.
 
-These tasks are never averaged together with tasks whose answers are generated. If a report has both
-types of task, the mean over the generated ones is named `ALL_TASKS`. If it has only one type, its
-single mean is named `ALL_TASKS`.
+The two types of task are never averaged together. This mean covers the tasks in which the model
+ranks given options by likelihood.
 """
 
 
@@ -197,7 +196,7 @@ class ScopeLayout:
     means: list[Scope]
     """Each model's mean over its tasks. With only one task to average, it is that task's scope."""
     across_models: list[Scope]
-    """Up to two means across models: one for `ALL_TASKS` and one for `ALL_CHOICE_TASKS`."""
+    """Up to two means across models: over generated tasks, and over option-ranking tasks."""
 
     @property
     def by_model(self) -> list[Scope]:
@@ -237,8 +236,8 @@ def why_no_length_control(cells: list[ScoredCell]) -> str | None:
 def _is_constant(score: str, cells: list[ScoredCell]) -> bool:
     """Return whether a score has a single value within each cell. It may differ between cells.
 
-    Every score would look constant in cells of one answer each. To rule out that case, the cells
-    must also have more than one scored answer on average.
+    The result is False unless the cells have more than one scored answer on average, since every
+    score would look constant in cells of one answer each.
     """
     distinct_value_counts = []
     for cell in cells:

@@ -288,7 +288,8 @@ def _negate(cells: list[RawCell], names: frozenset[str], notes: list[str]) -> li
 def _report_ignored_labels(store: VerdictStore, notes: list[str]) -> None:
     """Tell the user which labels are ignored, both in the terminal and in the report.
 
-    A label is ignored, or *unsettled*, if its old format does not say which answer it grades.
+    These are the *unsettled* labels, which an older release stored without saying which answer
+    they grade.
     """
     store.labels.warn_of_unsettled()
     if note := store.labels.describe_unsettled():
@@ -341,27 +342,23 @@ def _with_tasks_joined(cells: list[RawCell], same_tasks: Sequence[str]) -> list[
 
 
 def _as_task(cell: RawCell, task: str) -> RawCell:
-    """Move a cell to another task, and update the question keys that include the task's name.
+    """Move a cell to another task.
 
-    The column `QUESTION` holds a key for each question, usually its text or a hash. If a question
-    is missing or very short, its key is instead an *id key*: the task's name, followed by the
-    item's id or the short text. Only id keys change: "old_task 17" becomes "new_task 17".
+    The column `QUESTION` holds a key for each question, usually its text or a hash. A question that
+    is missing or very short is identified only within its task, so its key has the task's name as a
+    prefix. That prefix is renamed too: "old_task 17" becomes "new_task 17".
     """
+    old_task = cell.info.task
     keys = []
     for key in cell.rows[columns.QUESTION]:
-        if _is_id_key(key, cell):
-            keys.append(task + key.removeprefix(cell.info.task))
+        if cell.info.question_form == "text":
+            # `startswith` would also match a real question whose first word is the task's name.
+            is_prefixed = has_task_prefix(key, old_task)
+        else:  # The keys without a prefix are hashes.
+            is_prefixed = key.startswith(f"{old_task} ")
+        if is_prefixed:
+            keys.append(task + key.removeprefix(old_task))
         else:
             keys.append(key)
     rows = cell.rows.assign(**{columns.QUESTION: columns.text_column(keys)})
     return replace(cell.renamed(task=task), rows=rows)
-
-
-def _is_id_key(key: str, cell: RawCell) -> bool:
-    """Return whether one of a cell's question keys is an id key, such as "translate 17"."""
-    if cell.info.question_form == "text":
-        # In the task "translate", the question "translate this into French" is not an id key.
-        # `has_task_prefix` rejects it because the text after the task's name is too long.
-        return has_task_prefix(key, cell.info.task)
-    # Each key of this cell is either a hash or an id key, so the start of the key decides.
-    return key.startswith(f"{cell.info.task} ")

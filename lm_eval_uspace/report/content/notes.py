@@ -99,10 +99,10 @@ def _uneven_averages(analysis: Analysis) -> Iterator[str]:
         for remark in scope.remarks:
             yield f"{scope.name}: {remark}"
         by_task = group_by(scope.cells, lambda cell: cell.task)
+        if scope in layout.means and len(by_task) > 1:
+            continue  # For one model's mean, the next note would repeat the notes on its tasks.
         uneven = [task for task, cells in by_task.items() if _hold_different_items(cells)]
-        # Items can differ between one model's seeds (`tasks`) or between models (`across_models`).
-        # For a model's mean over several tasks, this note would only repeat those of its tasks.
-        if uneven and (scope in layout.tasks or scope in layout.across_models):
+        if uneven:
             tasks = join_with_and(uneven)
             yield f"{scope.name}: on {tasks}, not every seed or model answered the same items."
     averaged_models = {scope.model for scope in layout.means}
@@ -137,7 +137,7 @@ def _weak_length_control(analysis: Analysis) -> Iterator[str]:
             yield f"{truncate_text('; '.join(cell.name for cell in cells))}: {problem}."
     for scope in analysis.layout.tasks:
         shares = [cell.usable_share for cell in scope.cells]
-        # With a share of 0 there is no length-controlled AUROC to warn about.
+        # A cell without usable bins has a share of 0, and no length-controlled AUROC to warn about.
         low_shares = [share for share in shares if 0 < share < LOW_USABLE_SHARE]
         if not low_shares:
             continue

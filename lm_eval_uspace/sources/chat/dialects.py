@@ -67,7 +67,7 @@ class RawCompletion:
     token_ids: list[int] | None
     """The generated tokens' ids, or None if the server did not send them."""
     usage_tokens: int
-    """The number of generated tokens in `usage`, the thinking included. 0 without `usage`."""
+    """The number of generated tokens in `usage`, the thinking included. 0 if it is unknown."""
     usage_thinking_tokens: int
     """How many of the counted tokens are known to be thinking."""
     prompt_ids: list[int] | None
@@ -121,9 +121,9 @@ def _read_choice(choice: Json, response: Json) -> RawCompletion:
     content, reasoning = _content_and_thinking(message)
     entries = _token_entries(choice.get("logprobs") or {})
     usage_tokens, usage_thinking_tokens = _token_counts(usage)
-    # None if the server does not state the number. Even if it states 0, `_token_counts` may have
-    # found thinking in other fields of `usage`.
     stated_thinking = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+    # A server may state 0 thinking tokens although its other counts show some, so check both.
+    reports_no_thinking = stated_thinking == 0 and not usage_thinking_tokens
     # OpenAI marks the model's own refusal in the message, and not in the finish reason.
     finish_reason = "refusal" if message.get("refusal") else _finish_reason(choice)
     return RawCompletion(
@@ -139,7 +139,7 @@ def _read_choice(choice: Json, response: Json) -> RawCompletion:
         model=str(response.get("model") or ""),
         provider=str(response.get("provider") or ""),
         fingerprint=str(response.get("system_fingerprint") or ""),
-        reports_no_thinking=stated_thinking == 0 and not usage_thinking_tokens,
+        reports_no_thinking=reports_no_thinking,
     )
 
 
@@ -170,8 +170,12 @@ def _divide_count(choices: list[RawCompletion]) -> list[RawCompletion]:
 
     divided = []
     for choice, listed, stopped in zip(choices, listed_counts, has_stopped, strict=True):
-        # A choice that lists no token keeps the count 0, which means unknown.
-        usage_tokens = listed + unlisted_each if listed and stopped else listed
+        if not listed:
+            usage_tokens = 0  # The count is unknown.
+        elif stopped:
+            usage_tokens = listed + unlisted_each
+        else:
+            usage_tokens = listed
         # `usage` does not say how many of its thinking tokens belong to this choice.
         divided.append(replace(choice, usage_tokens=usage_tokens, usage_thinking_tokens=0))
     return divided

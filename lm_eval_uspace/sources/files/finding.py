@@ -54,9 +54,8 @@ class ImportOptions:
     stored_systems: Sequence[str]
     """The `system` setting of each run that was imported earlier.
 
-    `split_by_request` counts how many requests share a system message, to tell a run's instruction
-    from a question's passage. A small import has too few requests for that, so its messages are
-    also compared with these settings.
+    They help to decide whether a new request's system message is an instruction or holds a passage.
+    For example, a message that was an earlier run's instruction is an instruction again.
     """
 
 
@@ -136,13 +135,12 @@ def _read_files(files: list[Path], options: ImportOptions, spool: Spool) -> list
     collectors = {file: new_collector(file) for file in batch_input_files}
     for file, request_id, request in batch_inputs.unanswered():
         # If `--tasks` names a task, requests whose id matches none of its items are skipped.
-        if not options.task or request_id in load_task(options.task).by_id:
-            where = f"request {request_id} of the batch's input"
-            # `choices` lists the request's answers, and None stands for one that never arrived.
-            line = SavedLine(
-                where, choices=[None], item_id=request_id, request=request, is_batch=True
-            )
-            collectors[file].add(line)
+        if options.task and request_id not in load_task(options.task).by_id:
+            continue
+        where = f"request {request_id} of the batch's input"
+        # `choices` lists the request's answers, and None stands for one that never arrived.
+        line = SavedLine(where, choices=[None], item_id=request_id, request=request, is_batch=True)
+        collectors[file].add(line)
     for collector in collectors.values():
         groups += collector.groups
     return groups
