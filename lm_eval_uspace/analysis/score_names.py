@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.columns import FORCED, NOT_SCORES, TASK_CORRECT
-from lm_eval_uspace.scores.registry import no_cost_score_names
+from lm_eval_uspace.scores.registry import automatic_score_names
 
 DISAGREEMENT = "disagreement"
 """A score: the share of the other answers to the same question that have a different prediction."""
@@ -25,7 +25,7 @@ def score_names(cells: Iterable[ScoredCell]) -> list[str]:
     The others follow in the order in which the cells list them, and the fitted ones come last.
     """
     present = dict.fromkeys(name for cell in cells for name in cell.info.scores)  # An ordered set.
-    no_cost = no_cost_score_names()
+    no_cost = automatic_score_names()
     others = [name for name in present if name not in no_cost and name not in FITTED_SCORES]
     return [name for name in (*no_cost, *others, *FITTED_SCORES) if name in present]
 

@@ -20,7 +20,7 @@ from lm_eval_uspace.scores.baselines.context import ScoringContext, parse_whole_
 from lm_eval_uspace.scores.baselines.method import ScoringMethod, baselines
 from lm_eval_uspace.scores.baselines.samples import DEFAULT_SAMPLES
 from lm_eval_uspace.scores.baselines.user_score import UserScore
-from lm_eval_uspace.scores.registry import SCORES, no_cost_score_names, user_formulas
+from lm_eval_uspace.scores.registry import SCORES, automatic_score_names, user_formulas
 from lm_eval_uspace.scores.user_formula import UserFormula
 from lm_eval_uspace.store.shard import sharded_item_count
 from lm_eval_uspace.store.stored_scores import stored_scores
@@ -179,7 +179,7 @@ def _reserved_names() -> set[str]:
     """Return the names that a user's score cannot have, because a report already uses them."""
     names = set(NOT_SCORES)  # A report's other columns, such as "model" and "task".
     names.update(METHODS)
-    names.update(no_cost_score_names())  # The single-pass scores, the installed ones included.
+    names.update(automatic_score_names())  # The single-pass scores, the installed ones included.
     # `score.method` names the baseline that computes the score. It is None for all other scores.
     names.update(name for name, score in SCORES.items() if score.method)
     return names

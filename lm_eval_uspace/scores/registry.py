@@ -246,7 +246,7 @@ def user_formulas() -> dict[str, UserFormula]:
     }
 
 
-def no_cost_score_names() -> list[str]:
+def automatic_score_names() -> list[str]:
     """Return the names of the scores that a run gives without `uspace score`.
 
     These are the single-pass scores, which have a `formula`, and the multiple-choice scores in

@@ -17,7 +17,7 @@ import numpy as np
 from lm_eval_uspace.analysis.score_names import safe_score_name
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.table import AddedMethod
-from lm_eval_uspace.scores.registry import no_cost_score_names, user_formulas
+from lm_eval_uspace.scores.registry import automatic_score_names, user_formulas
 from lm_eval_uspace.scores.user_formula import FormulaRecord
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.stored_scores import StoredScore, stored_scores
@@ -88,7 +88,7 @@ def read_added_scores(
     registered_formulas = user_formulas()
     # The scores that a run gives without `uspace score`, such as `msp`. Registered scores are left
     # out, because a user may add one to fill in its missing values.
-    builtin_names = set(no_cost_score_names()) - registered_formulas.keys()
+    builtin_names = set(automatic_score_names()) - registered_formulas.keys()
     methods = []
     for part in parts:
         # An added score needs a name that neither a built-in score in `scores` nor another added

@@ -31,7 +31,7 @@ from lm_eval_uspace.grading.rules import JUDGE
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
 from lm_eval_uspace.model.leaks import LeakCounter
 from lm_eval_uspace.scores.choices import CHOICES_ARTIFACT_KIND
-from lm_eval_uspace.scores.registry import no_cost_score_names, user_formulas
+from lm_eval_uspace.scores.registry import automatic_score_names, user_formulas
 from lm_eval_uspace.sources.files.saved import IMPORT_RECORD_KIND
 from lm_eval_uspace.store.cell import Cell, file_stem
 from lm_eval_uspace.store.settings import (
@@ -154,7 +154,7 @@ def read_cell(
         seed=str(first.seed),
         source=first.run.path,
         # A score is costly if it needs further passes or samples, as a baseline does.
-        costly_scores=frozenset(scores) - set(no_cost_score_names()),
+        costly_scores=frozenset(scores) - set(automatic_score_names()),
         formulas=formulas,
         unit=settings.length_unit,
         rule=rule,
@@ -279,7 +279,7 @@ def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
         absent.update(record[stored_answers.ABSENT_SCORES])
     failed_formulas = absent & user_formulas().keys()
     score_columns = {}
-    for name in no_cost_score_names():
+    for name in automatic_score_names():
         if name in present:
             values = np.array([scores.get(name, np.nan) for scores in scores_by_answer])
             is_unusable = name in failed_formulas and np.isnan(values).all()
