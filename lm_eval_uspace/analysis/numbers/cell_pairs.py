@@ -25,7 +25,7 @@ from lm_eval_uspace.utils.grouping import group_by
 
 # Two columns that `_cut_to_shared` adds for each item: whether neither model's answer failed, and
 # whether either answer is undecided.
-BOTH_FINISHED = "both_finished"
+NEITHER_FAILED = "both_finished"
 ANY_UNDECIDED = "any_undecided"
 
 
@@ -145,7 +145,7 @@ def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) ->
 def _cut_key(cut_cell: ScoredCell) -> bytes:
     """Return a key that is equal for two cuts of one cell if they have the same content."""
     kept_rows = cut_cell.rows.index.to_numpy()
-    flags = cut_cell.rows[[BOTH_FINISHED, ANY_UNDECIDED]].to_numpy()  # [rows, 2]
+    flags = cut_cell.rows[[NEITHER_FAILED, ANY_UNDECIDED]].to_numpy()  # [rows, 2]
     missing_scores = np.isnan(list(cut_cell.scores.values()))  # [scores, rows]
     return kept_rows.tobytes() + flags.tobytes() + missing_scores.tobytes()
 
@@ -185,7 +185,7 @@ def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell
     classes = rows[columns.COUNTS_AS].mask(only_scored_here, counting.FAILED)
     changes = {
         columns.COUNTS_AS: classes,
-        BOTH_FINISHED: ~cell.failed[is_shared] & ~other.failed[other_rows],
+        NEITHER_FAILED: ~cell.failed[is_shared] & ~other.failed[other_rows],
         ANY_UNDECIDED: cell.undecided[is_shared] | other.undecided[other_rows],
     }
     for name, values in cell.scores.items():

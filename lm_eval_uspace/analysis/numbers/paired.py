@@ -29,7 +29,7 @@ from lm_eval_uspace.analysis.cell import (
 )
 from lm_eval_uspace.analysis.numbers.cell_pairs import (
     ANY_UNDECIDED,
-    BOTH_FINISHED,
+    NEITHER_FAILED,
     CellPairs,
     pair_cells_by_task,
 )
@@ -176,7 +176,7 @@ def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:
     """
     # Each mask describes both models' answers to an item, so that both average the same items.
     both_scored = cell.scored  # Pairing leaves an answer scored only if the other model's is too.
-    neither_failed = cell.rows[BOTH_FINISHED]
+    neither_failed = cell.rows[NEITHER_FAILED]
     either_undecided = cell.rows[ANY_UNDECIDED]
 
     right = (~cell.wrong).astype(np.float64)  # 1 if this cell's own answer is right, and else 0.
