@@ -100,7 +100,9 @@ class GateConditions:
             return f"it has {'' if origin.thinks else 'no '}thinking, unlike the labelled answers"
         if not item:
             return None
-        return self._why_another_wording(item, imported_wordings=origin.requests.get("wording", ()))
+        # A run made by `uspace import` records its (kind, wording) pairs with its request values.
+        imported_wordings = origin.requests.get("wording", ())
+        return self._why_another_wording(item, imported_wordings)
 
     def why_not_request(self, request: Any) -> str | None:
         """Return why the gate does not apply to the answer to a chat request, or None if it does.
@@ -121,8 +123,9 @@ class GateConditions:
             name = "steer" if settings.is_steered else "think_budget"
             return f"it was made under other settings: {name}"
 
+        # The *live* request is the new one, in `body`.
         labelled_values = gate_requests.comparable_with_live(self._labelled_requests, settings)
-        live_values = gate_requests.live_values(body)  # The *live* request is the new one.
+        live_values = gate_requests.live_values(body)
         reason = self._why_other_settings(labelled_values, live_values)
         item_without_id = conversation_item("", body["messages"])
         return reason or self._why_another_wording(item_without_id, imported_wordings=())
@@ -216,7 +219,8 @@ class GateConditions:
             actual: The request settings of the new answer.
             run_differences: Further differences, already found between the two runs' settings.
         """
-        # System messages such as "Use this: <passage>" must match even if their passages differ.
+        # A system message such as "Use this: <passage>" differs for each question. So only its
+        # *frame*, the fixed text around the passage, is compared.
         comparable_actual = gate_requests.with_frames(actual, labelled)
         # `request_mismatches` lists the actual values that no labelled request had.
         differences = request_mismatches(labelled, comparable_actual)
@@ -284,8 +288,8 @@ class GateConditions:
 
         Args:
             item: The question that was answered.
-            imported_wordings: If the item comes from an imported run, the (kind, wording) pairs
-                that this run recorded. If none is of the item's kind, the item's prompt is matched
+            imported_wordings: The (kind, wording) pairs that `uspace import` recorded for the
+                item's run. If there is none of the item's kind, the item's prompt is matched
                 against the gate's wordings instead.
         """
         gate_wordings = [wording for _, wording in self.wordings]
@@ -313,7 +317,7 @@ def all_stop_strings(settings: RunSettings) -> set[str]:
 
 def _thinks_and_marker(settings: RunSettings) -> tuple[bool | None, str | int | None]:
     """Return whether a run's model thinks, and its marker. None means: detect it in each answer."""
-    if settings.reading:  # The run was imported, and stores the two values as a pair.
+    if settings.reading:  # The run was made by `uspace import`.
         thinks, marker = settings.reading.thinking
         return thinks, marker
     if isinstance(settings.engine, ServerSettings):
@@ -322,7 +326,7 @@ def _thinks_and_marker(settings: RunSettings) -> tuple[bool | None, str | int | 
 
 
 def _stop_strings_by_kind(settings: RunSettings) -> Mapping[str, list[str]]:
-    if settings.reading:  # The run was imported.
+    if settings.reading:  # The run was made by `uspace import`.
         return settings.reading.stop_strings
     return settings.generation.stop_strings if settings.generation else {}
 

@@ -83,9 +83,10 @@ def print_audit(gate: Gate, all_decisions: Decisions) -> bool:
     # is broken even then, a bias in the sample does not matter.
     best_case = replace(overall, tested=overall.tested + unchecked)
     is_inconclusive = may_be_biased and not best_case.exceeds_risk(risk)
-    # Wholly ungraded answers get a simpler message, from `_risk_sentences`.
-    is_wholly_ungraded = not overall.tested and not any(cell.n_scored for cell in cells)
-    if is_inconclusive and not is_wholly_ungraded:
+    has_scored_answers = any(cell.n_scored for cell in cells)
+    has_tested_answers = overall.tested > 0  # A failed answer can be tested, but is not scored.
+    # If there are neither, `_risk_sentences` simply says that no kept answer has a label.
+    if is_inconclusive and (has_scored_answers or has_tested_answers):
         why = (
             f"The risk cannot be checked: {describe_lacking_answers(cells)}. "
             f"{describe_how_to_complete(cells)}"
@@ -135,8 +136,8 @@ def _risk_sentences(
     if overall.exceeds_risk(risk):
         yield f"The risk of {stated_risk} is broken: {evidence}. Calibrate again on such questions."
         return
-    _, highest_error_rate = overall.bounds
-    if highest_error_rate <= risk:
+    _, upper_bound = overall.bounds
+    if upper_bound <= risk:
         yield f"The risk of {stated_risk} holds here: {evidence}."
     else:
         yield f"These labels do not contradict the risk of {stated_risk}: {evidence}."

@@ -68,6 +68,15 @@ _GAP_TO_GOLD = (
 _REST_OF_NAME = r"^(?-i: [A-Z][\w'-]*){0,3}"
 # Any text from a sign up to the gold, as long as no punctuation or "but" ends the clause.
 _SAME_CLAUSE = r"(?:(?!\bbut\b)[^,;.:\n])*$"
+# A word that a denial reaches across. "But" and "until" end it, as in "not Y but X" and "not until
+# X", and so do the other excluded words.
+_WORD_WITHIN_DENIAL = r"(?!(?:but|until|and|is|was|are|were)\b)[\w']+"
+# Korean: an ending that marks a noun as the subject (이, 가) or the topic (은, 는).
+_KOREAN_PARTICLE = "[이가은는]"
+# Korean: a noun with the ending that it takes before "is not", such as 수도가 ("the capital").
+_KOREAN_DENIED_NOUN = r"\w+[이가]"
+# Korean: the start of a form of "is not", such as 아니다, 아닌, 아닐 or 아닙니다.
+_KOREAN_IS_NOT = "아[니닌닐닙](?!면)"  # 아니면 means "or", and so is excluded.
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -84,13 +93,12 @@ _DENIAL_BEFORE = _any_of(
 # Korean and Japanese put the "not" directly after the word that it denies. Each pattern has the
 # forms for both "It is not X" and "not X, but Y".
 _DENIAL_AFTER = _any_of(
-    "^[이가은는]? (?:아(?:니라|니고|닙니다|니다|니에요)|말고)",  # Korean
+    f"^{_KOREAN_PARTICLE}? (?:아(?:니라|니고|닙니다|니다|니에요)|말고)",  # Korean
     "^(?:では|じゃ)(?:な[くい]|ありません)",  # Japanese
 )
 _LOOSE_DENIAL_BEFORE = _any_of(
-    # "never went to X", with up to three words in between. The excluded words end the denial's
-    # reach, as in "not Y but X" and "not until X".
-    rf"{_NOT}(?: (?!(?:but|until|and|is|was|are|were)\b)[\w']+){{0,3}} {_GAP_TO_GOLD}",
+    # "never went to X", with up to three words in between
+    rf"{_NOT}(?: {_WORD_WITHIN_DENIAL}){{0,3}} {_GAP_TO_GOLD}",
     # I do not think it is X
     rf"{_NOT} (?:think|believe|true|the case|know if)\b{_SAME_CLAUSE}",
     rf"\b(?:rather than|instead of|opposed to|unlike|except|any(?:one|thing) but) {_GAP_TO_GOLD}",
@@ -102,10 +110,8 @@ _LOOSE_DENIAL_AFTER = _any_of(
     rf"{_REST_OF_NAME} "
     rf"(?:(?:is|was|are|were|does|did|has|could|would){_THEN_NOT}|(?:cannot|never)\b)",
     rf"{_REST_OF_NAME} (?:is|was|would be) (?:wrong|incorrect|false)\b",
-    # Korean: "X is not the capital" (X는 수도가 아닙니다). Unlike `_DENIAL_AFTER`, this allows a
-    # noun (수도가) before "is not", and any form of "is not" that begins with 아[니닌닐닙].
-    # 아니면 means "or", and so is excluded.
-    r"^[이가은는]? (?:\w+[이가] )?아[니닌닐닙](?!면)",
+    # Korean: "X is not the capital" (X는 수도가 아닙니다)
+    f"^{_KOREAN_PARTICLE}? (?:{_KOREAN_DENIED_NOUN} )?{_KOREAN_IS_NOT}",
     "^不是",  # Chinese: "X is not"
 )
 _ALTERNATIVE_BEFORE = _any_of(
@@ -172,8 +178,13 @@ _WORDS_AFTER_OR = re.compile(r",? \(?or((?: [\w'-]+){1,4})")
 _SENTENCE_END = re.compile(r"[.!?]\s|\n")
 # In a sentence of up to this many words besides the gold, any "or" signals an alternative.
 _MOST_WORDS_IN_BRIEF_SENTENCE = 8
-# A negative word in English, Korean, Chinese or Japanese.
-_ANY_DENIAL = _any_of(_NOT, "아[니닌]|않|不是|ではな")
+_ANY_DENIAL = _any_of(
+    _NOT,
+    "아[니닌]",  # Korean: "is not", as in 아니다 and 아닌
+    "않",  # Korean: "does not"
+    "不是",  # Chinese: "is not"
+    "ではな",  # Japanese: "is not"
+)
 
 
 def stance_on(golds: Sequence[str], text: str, question: str = "") -> Stance:

@@ -133,9 +133,9 @@ def _check_weights_match_earlier_hash(spec: ModelSpec) -> None:
     """
     if not spec.has_computed_identity:  # The files have not been hashed yet.
         return
-    earlier_hash = spec.identity.weights_sha256
-    current_hash = spec.weights.sha256()
-    if earlier_hash != current_hash:
+    cached_identity = spec.identity  # It keeps the hash from when it was first computed.
+    hash_of_current_files = spec.weights.sha256()
+    if cached_identity.weights_sha256 != hash_of_current_files:
         raise UspaceError(
             f"The weights of {spec.name} changed during this command. The run has no results from "
             "the new weights. Restore the earlier weights to resume the run, or repeat the command "
@@ -154,9 +154,11 @@ def refuse_unsupported_args(args: Json) -> None:
 
 def _hflm_args(spec: ModelSpec, device: str) -> Json:
     """Return the keyword arguments with which `HFLM` loads this model."""
-    # `builtin_task_args` are the user's arguments on thinking and the chat template.
-    # `placement_args` gives `device`, `device_map` and `parallelize`.
-    args = {**spec.load_args, **spec.builtin_task_args, **placement_args(spec.load_args, device)}
+    args = {
+        **spec.load_args,
+        **spec.builtin_task_args,  # The user's arguments on thinking and the chat template.
+        **placement_args(spec.load_args, device),  # `device`, `device_map` and `parallelize`.
+    }
     if spec.in_memory and (args["parallelize"] or spec.load_args.get("device_map")):
         raise UspaceError(
             "A model that is already loaded stays where it is. Drop device_map and parallelize "

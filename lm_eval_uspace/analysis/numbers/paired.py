@@ -118,7 +118,8 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
                 continue
             by_cell = {cell: series[cell][key] for cell in cells}
             task_means = [_mean_over_pairs(pairs_by_task[task], by_cell) for task in tasks]
-            first_series, second_series = np.mean(task_means, axis=0)  # Each is [1 + resamples].
+            # Average over the tasks. This leaves one series for each model.
+            first_series, second_series = np.mean(task_means, axis=0)
             n_items = _count_items(cells, key, row_values)
             gap = percentile_interval(first_series - second_series, LEVEL, n_items)
             gap = _adjust_for_few_answers(gap, key, all_pairs, row_values)
@@ -167,8 +168,11 @@ def _are_copies(pairs: CellPairs) -> bool:
 def _row_values(cell: ScoredCell, has_undecided: bool) -> dict[str, Floats]:
     """Return the per-answer values of each result that is a mean, such as the accuracy.
 
-    NaN leaves an answer out of the mean. `acc` is the accuracy on scored answers. `acc_all` also
-    covers failed answers, which count as wrong. Neither covers undecided answers.
+    NaN leaves an answer out of the mean. The four accuracies differ in the answers that they cover:
+
+    - `acc` covers the scored answers.
+    - `acc_all` adds the failed answers, which count as wrong.
+    - `UNDECIDED_WRONG` and `UNDECIDED_RIGHT` add the undecided answers instead.
 
     Args:
         cell: A cell that `pair_cells_by_task` has cut to the items that both models share.

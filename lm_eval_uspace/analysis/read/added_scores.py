@@ -86,8 +86,8 @@ def read_added_scores(
         One entry for each method in each part.
     """
     registered_formulas = user_formulas()
-    # The scores that a run gives without `uspace score`, such as `msp`. Registered scores are left
-    # out, because a user may add one to fill in its missing values.
+    # The *automatic* scores need no `uspace score`. They are the built-in ones, such as `msp`, and
+    # the registered ones. A user may still add a registered score, to fill in its missing values.
     builtin_names = set(automatic_score_names()) - registered_formulas.keys()
     methods = []
     for part in parts:
@@ -124,11 +124,11 @@ def read_added_scores(
                     earlier = scores[column_name]
                     values = np.where(np.isnan(earlier), values, earlier)
                 scores[column_name] = values
-            counts: Counter[str] = Counter()
+            total_counts: Counter[str] = Counter()
             for item_id in ids:
                 if item_id in records:
-                    counts.update(records[item_id]["counts"])
-            methods.append(AddedMethod(stored, column_names, counts))
+                    total_counts.update(records[item_id]["counts"])
+            methods.append(AddedMethod(stored, column_names, total_counts))
     return methods
 
 

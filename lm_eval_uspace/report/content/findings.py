@@ -208,11 +208,13 @@ def _length_alone_sentence(scope: Scope) -> str:
     """Say how well length itself flags wrong answers, without and with length control."""
     raw = scope.estimate("length", "auroc")
     controlled = scope.estimate("length", "auroc_lc")
-    opening = f"Length alone has an AUROC of {format_with_interval(raw)}, where 50 is chance."
-    cannot_say = f"{opening} How much of the other scores is length cannot be said"
+    # The reasons include "every scored answer is right", which leaves the raw AUROC undefined too.
     why_undefined = why_no_length_control(scope.cells)
     if math.isnan(raw.value):
         return f"AUROC is undefined: {why_undefined}."
+
+    opening = f"Length alone has an AUROC of {format_with_interval(raw)}, where 50 is chance."
+    cannot_say = f"{opening} How much of the other scores is length cannot be said"
     if scope.has_small_tasks:
         return f"{cannot_say}: most of the tasks are too small for length control."
     if math.isnan(controlled.value):
@@ -221,7 +223,8 @@ def _length_alone_sentence(scope: Scope) -> str:
         return "All answers are equally long, so length control has nothing to control here."
     if scope.has_single_length_bin:  # The lengths vary, but ties put a whole cell into one bin.
         return f"{cannot_say}: too many answers have the same length to sort them into bins."
-    remark = ", which is the number to beat" if controlled.value > _CHANCE_AUROC else ""
+    beats_chance = controlled.value > _CHANCE_AUROC
+    remark = ", which is the number to beat" if beats_chance else ""
     return f"{opening} Under length control it has {format_with_interval(controlled)}{remark}."
 
 
@@ -267,14 +270,14 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
     biggest_loser = max(complete_scores, key=lambda name: scope.estimate(name, "auroc_drop").value)
     drop = scope.estimate(biggest_loser, "auroc_drop")
     if drop.low > 0 and has_enough_answers:
-        after = controlled[biggest_loser].value
-        before = after + drop.value  # Unlike `raw`, this covers only the usable bins.
+        controlled_auroc = controlled[biggest_loser].value
+        raw_auroc_in_bins = controlled_auroc + drop.value
         where = ""
         if drop.in_bins != scope.n_scored:
             where = f", on the {drop.in_bins:,} items in usable length bins"
         yield (
             f"Other than Length, {score_title(biggest_loser)} loses most under length control: "
-            f"from {percent(before)} to {percent(after)}, a drop of "
+            f"from {percent(raw_auroc_in_bins)} to {percent(controlled_auroc)}, a drop of "
             f"{format_with_interval(drop)}{where}."
         )
 
