@@ -289,17 +289,15 @@ class ScoredCell:
         return self.scores[score] if score in self.scores else np.full(len(self.rows), np.nan)
 
     def aligned_column(self, score: str, *, controlled: bool) -> Floats | None:
-        """Return a fitted score's values without the offsets between its cross-validation folds.
+        """Return a fitted score's aligned values, or None if the score has none.
 
-        Each fold is scored by a different fit, so one fold's values can be higher overall than
-        another's. A good score's differences between answers outweigh these offsets, but a score
-        near chance is distorted by them. Only such a score has *aligned* values. For any other
-        score, the result is None.
+        Each cross-validation fold is scored by a different fit, which can shift all the values of
+        that fold up or down. The *aligned* values have these shifts removed. They are computed only
+        for a score that is near chance, because the shifts hardly affect a better score's metrics.
 
         Args:
             score: The score's name.
-            controlled: Whether the values are for length-controlled metrics. The folds are then
-                aligned at each answer length, and not only overall.
+            controlled: Whether to return the values for length-controlled metrics or for raw ones.
         """
         column = columns.aligned_column(score, controlled=controlled)
         # The column exists but is empty if only other cells of the table have aligned values.
@@ -363,10 +361,10 @@ class ScoredCell:
 
     def scored_rows_with(self, *scores: str) -> Bools:
         """Return which rows are scored and have all of these scores."""
-        covered = self.scored.copy()
+        selected = self.scored.copy()
         for name in scores:
-            covered &= ~np.isnan(self.column(name))
-        return covered
+            selected &= ~np.isnan(self.column(name))
+        return selected
 
     # Summaries.
 
@@ -397,12 +395,13 @@ class ScoredCell:
     def is_nearly_fully_graded(self) -> bool:
         """Whether `acc_all` and `auroc_all`, which count failed answers as wrong, are defined.
 
-        They need a verdict on every complete answer. The exception is a small share of undecided
-        answers, which the metrics skip, because a string rule leaves some in most large runs.
+        They need a verdict on every complete answer, even an unsampled one. The exception is a
+        small share of undecided answers, because a string rule leaves some in most large runs. The
+        two metrics skip those answers.
         """
+        all_ungraded_are_undecided = self.undecided[self._ungraded].all()
         has_few_undecided = self.undecided.sum() <= MAX_MISSING_SHARE * len(self.rows)
-        awaits_judge_or_label = self._ungraded & ~self.undecided  # Even if it is unsampled.
-        return bool(has_few_undecided and not awaits_judge_or_label.any())
+        return bool(all_ungraded_are_undecided and has_few_undecided)
 
     @property
     def can_be_matched(self) -> bool:

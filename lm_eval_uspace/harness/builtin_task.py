@@ -143,8 +143,7 @@ class BuiltinTaskRecording:
     def metric_names(self) -> list[str]:
         """Return each pair of a metric and a filter, as in "exact_match,strict-match"."""
         names = []
-        task_filters = getattr(self.task, "_filters", ())  # lm-eval allows a task to have none.
-        for task_filter in task_filters:
+        for task_filter in getattr(self.task, "_filters", ()):
             # `aggregation()` is a dict whose keys are the names of the task's metrics.
             names += [f"{metric},{task_filter.name}" for metric in self.task.aggregation()]
         return names
@@ -185,16 +184,15 @@ class BuiltinTaskRecording:
     def describe_options(self, item_id: str) -> Json:
         """Return the fields that describe a multiple-choice item in its stored record.
 
-        - `options`: the number of options that the model ranked. It is used to slice the record's
-          log-likelihoods, of which there is one per request, so it is counted from the requests.
+        - `options`: the number of options that the model ranked.
         - `texts`: the options' texts.
         - `question`: a hash of the question and those texts.
         """
         requests = self.requests[item_id]
-        n_options = len(requests)
-        if "acc_mutual_info" in self.task.aggregation():
-            # For this metric, lm-eval makes two requests per option: with and without the question.
-            n_options //= 2
+        # Count the requests, since a task's own code need not build them from `doc_to_choice`.
+        # For `acc_mutual_info`, lm-eval sends each option twice: with and without the question.
+        requests_per_option = 2 if "acc_mutual_info" in self.task.aggregation() else 1
+        n_options = len(requests) // requests_per_option
         texts = [str(option) for option in self.task.doc_to_choice(requests[0].doc)]
         question_hash = digest([self._question(requests[0]), texts])[:QUESTION_HASH_LENGTH]
         return {"options": n_options, "texts": texts, "question": question_hash}
@@ -265,10 +263,9 @@ class BuiltinTaskRecording:
             logger.warning("%s cannot grade one sample alone (%.200r).", self.name, error)
             return
         for item_id, grades in grades_by_item.items():
-            for (cell, responses), grade in zip(self.samples, grades, strict=True):
-                cell.save_task_verdicts(
-                    item_id, responses[item_id], grade.verdicts, grade.predictions
-                )
+            for sample, grade in zip(self.samples, grades, strict=True):
+                answer = sample.responses[item_id]
+                sample.cell.save_task_verdicts(item_id, answer, grade.verdicts, grade.predictions)
 
     def _grade_answers(self, item_id: str) -> list[_Grade]:
         """Return the task's verdicts and predictions for each answer to one item."""
@@ -282,7 +279,6 @@ class BuiltinTaskRecording:
         for sample in self.samples:
             answer = sample.responses[item_id]
             grade = _Grade(verdicts={}, predictions={})
-            # A task without `_filters` raises here, and `_store_verdicts_of_repeats` logs that.
             for task_filter in self.task._filters:
                 output = apply_filter(task_filter, [answer], request.doc)
                 key = repr(output)

@@ -164,20 +164,25 @@ def _stated_letters(text: str, item_letters: str) -> list[str]:
     }
     stated: list[str] = []
     for cue in STATEMENT_CUE.finditer(text):
-        rest = _rest_of_sentence(text, cue.end())
-        cue_says_would = "would" in cue.group()
-        if stated and cue_says_would:
-            # "If it were hot, the answer would be (C)" does not replace an earlier statement.
-            opening = _start_of_sentence(text, cue.start())
-            if _SUPPOSING.search(opening + rest):
-                continue
+        # "If it were hot, the answer would be (C)" does not replace an earlier statement.
+        if stated and _is_hypothetical(text, cue):
+            continue
         if cue.start() in letter_by_cue_start:
             stated.append(letter_by_cue_start[cue.start()])
             continue
-        later_letters = _bracketed_letters(text, item_letters, cue.end(), cue.end() + len(rest))
+        sentence_end = cue.end() + len(_rest_of_sentence(text, cue.end()))
+        later_letters = _bracketed_letters(text, item_letters, cue.end(), sentence_end)
         if len(later_letters) == 1:
             stated.append(later_letters.pop())
     return stated
+
+
+def _is_hypothetical(text: str, cue: re.Match[str]) -> bool:
+    """Return whether a cue like "the answer would be" is in a sentence with a word like "if"."""
+    if "would" not in cue.group():
+        return False
+    around_cue = _start_of_sentence(text, cue.start()) + _rest_of_sentence(text, cue.end())
+    return bool(_SUPPOSING.search(around_cue))
 
 
 def _start_of_sentence(text: str, position: int) -> str:
@@ -289,9 +294,8 @@ def _is_option(text: str, mention: CuedLetter) -> bool:
         return True
     next_character = text[mention.end : mention.end + 1]
     is_set_off = mention_text.endswith((")", "]")) or next_character in ("", "\n", ".", ")", ":")
-    # `mention.letter` is always upper case, so look at how the text writes it. The letter is among
-    # the mention's last three characters, since at most a space and a bracket follow it.
-    is_capital = mention.letter in mention_text[-3:]
+    letter_as_written = mention_text.rstrip(" )]")[-1]  # `mention.letter` is always upper case.
+    is_capital = letter_as_written.isupper()
     # A lower-case "(a)" or "(i)" often numbers a part of an argument. It is read as an option only
     # at the start of a brief answer.
     starts_brief_answer = mention.cue_start == 0 and len(text) <= _MOST_CHARACTERS_IN_BRIEF_ANSWER

@@ -51,24 +51,26 @@ _NAME_WITH_NUMBER = re.compile(
     r")\b(?![.,/:]\d|[-%]| (?:hundred|thousand|million|billion))",
     re.IGNORECASE,
 )
-# These words are not names, although a number often follows them, as in "the First".
-_FUNCTION_WORDS = {"the", "and", "for", "was", "are"}
-# After these words, an X or a V is a letter and not a Roman numeral, as in "Malcolm X".
-_WORDS_BEFORE_A_LETTER = {"malcolm", "generation", "planet", "vitamin", "chromosome", "model"}
-# No number is respelt after these words. So "Model X" and "Model 10" both stay as they are.
-_UNNUMBERED_WORDS = _FUNCTION_WORDS | _WORDS_BEFORE_A_LETTER
+# Words that never start a name with a number.
+_UNNUMBERED_WORDS = {
+    # These are not names, although a number often follows them, as in "the First".
+    *("the", "and", "for", "was", "are"),
+    # These take a letter that only looks like a Roman numeral, as in "Malcolm X".
+    *("malcolm", "generation", "planet", "vitamin", "chromosome", "model"),
+}
 
-# The next five patterns are matched against this many characters after the number. They look at one
-# word at most, so the exact limit is just a choice.
+# How many characters after a number are checked for signs that it is not part of a name. The
+# patterns below look at one word at most, so the exact limit is just a choice.
 _CHARACTERS_AFTER_NUMBER = 30
-_LOWER_CASE_WORD = re.compile(r" [a-z]")
-# Matches a preposition, conjunction, relative pronoun or verb, as in "Henry the first ruled". Any
-# other word may be a noun that belongs to the number, as in "gave Henry the first prize".
-_NOT_A_NOUN = re.compile(
-    r" (?:of|in|on|at|by|to|from|with|as|and|or|but|who|whose|which|when|is|was|has"
+# Common prepositions, conjunctions, relative pronouns and verbs.
+_NOT_A_NOUN = (
+    r"(?:of|in|on|at|by|to|from|with|as|and|or|but|who|whose|which|when|is|was|has"
     r"|had|did|took|became|won|lost|built|wrote|began|broke|made|gave|came|went|led|fought|sent|held"
     r"|[a-z]+ed)\b"
 )
+# Matches any other lower-case word: "prize" in "gave Henry the first prize", but not "ruled" in
+# "Henry the first ruled".
+_POSSIBLE_NOUN = re.compile(rf" (?!{_NOT_A_NOUN})[a-z]")
 # Matches if the number is an amount of time, as in "reigned 8 years".
 _UNIT_OF_TIME = re.compile(r" (?:(?:year|month|week|day|hour|time|decade)s?|centur(?:y|ies))\b")
 # Matches if "I" is the pronoun, as in "Elizabeth I think".
@@ -142,8 +144,7 @@ def _number_of_name(match: re.Match[str]) -> int | None:
     # two goals" or "finished 8th overall", so the text after it is checked.
     is_ordinal_in_digits = bool(match["ordinal"]) and number_text[0].isdigit()
     may_belong_to_next_word = number_text[0].islower() or is_ordinal_in_digits
-    noun_may_follow = _LOWER_CASE_WORD.match(text_after) and not _NOT_A_NOUN.match(text_after)
-    if may_belong_to_next_word and noun_may_follow:
+    if may_belong_to_next_word and _POSSIBLE_NOUN.match(text_after):
         return None
     # "first" is an adverb in "Henry first married", but a number in "Henry first of England".
     is_first_without_the = number_text == "first" and " the " not in match[0]

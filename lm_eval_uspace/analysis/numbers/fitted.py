@@ -5,10 +5,10 @@ the training targets, which are the answers' verdicts. An answer's value never c
 saw the same question. Within a task, the questions are split into folds, and each fold is scored by
 a fit on the other folds (*cross-fitting*).
 
-`combined` is a logistic regression on the other scores and length. `probe` is a logistic regression
-on the read-out. Their features and regularisation are fixed in advance, and are not tuned. If there
-are several tasks, both scores also have a `_transfer` version, whose values for one task come from
-a fit on the other tasks.
+Both are logistic regressions. `combined` is fitted on the ranks of the other scores and of length,
+and `probe` on the read-out's values. Their features and regularisation are fixed in advance, and
+are not tuned. If there are several tasks, both scores also have a `_transfer` version, whose values
+for one task come from a fit on the other tasks.
 """
 
 from collections.abc import Callable, Sequence
@@ -124,8 +124,7 @@ def with_fitted_scores(table: AnswerTable, chosen: Sequence[str] | None = None) 
     for target, cell_values in in_parallel("Fitting", fits).items():
         # `cell_values` is empty if there were too few labels for the fit.
         for cell, values in zip(target.cells, cell_values, strict=False):
-            # A `_transfer` score is fitted even if a cell already has it. Keep that cell's values.
-            if target.score not in cell.scores:
+            if target.score not in cell.scores:  # The input may have a `_transfer` score already.
                 new_scores[cell][target.score] = values
     return _with_aligned_columns(table.with_scores(new_scores, fitted=True))
 
@@ -216,6 +215,7 @@ def _why_unused(cells: Sequence[ScoredCell]) -> dict[str, str | None]:
             reasons[name] = "as it takes an extra step to compute"
         else:
             reasons[name] = None
+
     candidates = [name for name, why in reasons.items() if not why]
     max_missing = _MAX_MISSING_SHARE * sum(cell.n_scored for cell in cells)
     sparse_scores = [name for name in candidates if _count_missing(cells, name) > max_missing]
@@ -234,9 +234,11 @@ def _count_missing(cells: Sequence[ScoredCell], score: str) -> int:
 def _planned_fits(
     score: str, recipe_for: Callable[[list[ScoredCell]], _Recipe | None], cells: list[ScoredCell]
 ) -> dict[_Target, Callable[[], list[Floats]]]:
-    """Return the fits for a score and its transfer version, or {} if any cell has the score.
+    """Return the fits for `score` and for its `_transfer` version, as functions to call later.
 
     Args:
+        score: `combined` or `probe`. If any cell has a score of exactly this name, nothing is
+            fitted.
         recipe_for: Returns the recipe for some cells, or None if the score cannot be fitted there.
         cells: One of the `comparable_groups`.
     """
@@ -314,7 +316,7 @@ def _probe_recipe(cells: list[ScoredCell]) -> _Recipe | None:
     # The logit is a weighted sum of `width` standardised features, so its spread would grow with
     # the width. An L2 penalty of strength `width` offsets that: it is a prior of variance 1 / width
     # on each weight, which gives the sum a variance of 1 in every model.
-    fit = partial(Logistic.fit, strength=width, on_ranks=False)
+    fit = partial(Logistic.fit, strength=width, on_ranks=False)  # Fit on values, not on ranks.
     # `cell.states` is the part of `cell.info.states` that belongs to the cell's rows.
     return _Recipe(lambda cell: np.asarray(cell.states), fit)
 

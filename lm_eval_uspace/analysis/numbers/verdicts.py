@@ -93,8 +93,10 @@ def deciding_answers(
     if differing and not (by_failures or by_undecided):
         # The verdict changes only when failures and undecided answers are both counted.
         by_failures = by_undecided = True
-    statuses = failure_statuses(cells) if by_failures else []
-    return [*statuses, counting.UNDECIDED] if by_undecided else statuses
+    deciding = failure_statuses(cells) if by_failures else []
+    if by_undecided:
+        deciding.append(counting.UNDECIDED)
+    return deciding
 
 
 def failure_statuses(cells: Sequence[ScoredCell]) -> list[str]:
@@ -112,13 +114,13 @@ def why_too_few_for_verdict(cells: Sequence[ScoredCell], scores: Sequence[str]) 
     """Return a message if there are too few answers for a verdict, and otherwise None.
 
     A verdict needs `FEWEST_FOR_VERDICT` wrong answers, and as many right ones, that have all of
-    `scores`. Identical answers count once, since greedy decoding repeats them under every seed.
+    `scores`. Identical answers count once. Greedy decoding gives such answers whenever a question
+    is asked again, whether under another seed or in another item.
     """
     for outcome, is_wrong in (("wrong", True), ("right", False)):
         distinct = set()
         for cell in cells:
-            # A data set may repeat a question in several items, which have different matched ids.
-            # So the ids are used only if the input omits the questions.
+            # If the input omits the questions, assume that each item asks a different one.
             questions = cell.questions or cell.matched_ids
             for row in np.flatnonzero(cell.scored_rows_with(*scores) & (cell.wrong == is_wrong)):
                 values = [cell.scores[name][row] for name in ("length", *scores)]
@@ -167,9 +169,11 @@ def with_sign_test(gap: Interval, question_gaps: Floats, level: float) -> Interv
     n_positive, n_negative = int((rounded > 0).sum()), int((rounded < 0).sum())
     n_opposite_to_gap = n_negative if gap.value > 0 else n_positive
     n_differing = n_positive + n_negative
-    # `bdtr(k, n, 0.5)` is the probability of at most k heads in n tosses of a fair coin. Twice this
-    # is the two-sided p-value.
-    is_significant = n_differing > 0 and 2 * bdtr(n_opposite_to_gap, n_differing, 0.5) <= 1 - level
+    is_significant = False
+    if n_differing > 0:
+        # `bdtr(k, n, 0.5)` is the probability of at most k heads in n tosses of a fair coin.
+        two_sided_p_value = 2 * bdtr(n_opposite_to_gap, n_differing, 0.5)
+        is_significant = two_sided_p_value <= 1 - level
     # `gap.low` is NaN if the gap has no interval.
     if is_significant or np.isnan(gap.low):
         return gap

@@ -129,8 +129,8 @@ def choice_record(cell: Cell, stored: Json, metric: str) -> Record:
         columns.LIVE_STATUS: failure or columns.SCORED,
         columns.PREDICTION: str(np.argmax(values)) if values else "",
         STORED_CELL: cell,
-        # The log-likelihoods are not hashed, because they vary slightly with the batch. The
-        # prediction is not used either, because it depends on `metric`.
+        # The likeliest option identifies the output. The exact log-likelihoods would vary with the
+        # batch, and the prediction would vary with `metric`.
         CONTENT_HASH: str(np.argmax(option_logprobs)),
         SCORES: scores,
         ABSENT_SCORES: {} if values else dict.fromkeys(CHOICE_SCORES, NO_TEXTS_REASON),
@@ -150,22 +150,24 @@ def why_ungraded(rule: str, verdict: Verdict, answer: StoredAnswer | None) -> st
     """Return the reason why a rule left a finished answer ungraded.
 
     Args:
-        rule: A name in `RULES`, or a built-in task's metric.
+        rule: A name in `RULES`, a built-in task's metric, or `FIRST_METRIC_RULE`.
         verdict: What that rule returned, which says neither right nor wrong.
-        answer: None for options that were ranked by log-likelihood.
+        answer: The answer, or None if the item's options were ranked by log-likelihood.
     """
-    if rule not in RULES:
-        # The rule is still this placeholder only if none of the task's metrics is always 0 or 1.
-        has_no_usable_metric = rule == FIRST_METRIC_RULE
-        return counting.NO_LABEL if has_no_usable_metric else counting.NO_TASK_VERDICT
+    if rule == FIRST_METRIC_RULE:
+        # A built-in task has this rule if none of its metrics is 0 or 1 on every item. The task
+        # then cannot say which answers are right, so a person has to label them.
+        return counting.NO_LABEL
+    is_task_metric = rule not in RULES
+    if is_task_metric:
+        return counting.NO_TASK_VERDICT
     if not (answer and answer.item.golds):  # Without a gold, only a label can grade the answer.
         return counting.NO_LABEL
-    if verdict.is_undecided:  # The rule found a prediction, but cannot tell whether it is right.
+    if rule != JUDGE:  # A string rule could not tell, or gave up, as after a timeout.
         return counting.UNDECIDED
-    # What remains is grading that has not been run, or that broke off, as after a timeout.
-    if rule == JUDGE:
-        return counting.NO_JUDGE_VERDICT
-    return counting.UNDECIDED  # A string rule is always run, so it must have given up.
+    if verdict.is_undecided:  # Grading finished, but could not tell whether the answer is right.
+        return counting.UNDECIDED
+    return counting.NO_JUDGE_VERDICT  # The judge has not seen the answer, or grading broke off.
 
 
 def _verdicts(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> dict[str, Verdict]:

@@ -94,12 +94,12 @@ def _scores_section(analysis: Analysis) -> Section:
         parts.append(part)
         tex_tables += printable_score_tables(scope)
     title = "How much of each score is length?"
+    # The section opens with `summary`, or with the parts' findings if `summary` is empty or None.
+    # With `named=True`, each of these findings starts with the name of its scope.
     if len(layout.main) > 1:
-        # A summary of the main scopes opens the section.
         summary = list(_length_summary(layout.by_model))
         section = section_from_parts(title, text, parts, summary, named=True)
     else:
-        # The finding of the only main scope opens the section.
         section = section_from_parts(title, text, parts, summary=None, named=False)
         # The HTML page shows subsections collapsed ("folded"). Expand the first subsection,
         # which belongs to the only main scope.
@@ -179,8 +179,6 @@ def _other_rules_section(analysis: Analysis) -> Section:
         "mistakes. The main table is repeated under each other rule that grades some answer "
         "differently."
     )
-    # This section's `dispute_tables` give a reason for each verdict, such as "42 equals the gold".
-    dispute_legend = 'In a rule\'s reasons, "the gold" is the reference answer.'
     # `findings` is a `Section` that says whether the report's main verdict depends on the rule.
     findings = grading.findings_under_other_rules(analysis)
     parts = list(findings.parts)
@@ -189,10 +187,14 @@ def _other_rules_section(analysis: Analysis) -> Section:
         tables = _repeated_tables(title, regraded_layout)
         if tables:  # There are none if this rule changes no answer's verdict.
             parts.append(Section(title, tables=tables, folded=True))
+    agreement_tables = grading.agreement_tables(analysis.cells)
+    # These tables quote each rule's reason for its verdict, such as "42 equals the gold".
+    dispute_tables = grading.dispute_tables(analysis.cells)
+    dispute_legend = 'In a rule\'s reasons, "the gold" is the reference answer.'
     return Section(
         "Does the finding hold under other grading rules?",
         text=[f"{introduction} {dispute_legend}", *grading.rule_definitions(analysis.cells)],
-        tables=grading.agreement_tables(analysis.cells) + grading.dispute_tables(analysis.cells),
+        tables=agreement_tables + dispute_tables,
         parts=parts,
         answer=findings.answer,
     )
