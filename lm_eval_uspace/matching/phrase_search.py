@@ -215,6 +215,7 @@ class SearchableText:
             joined_gold = prepared.with_joined_initials.strip()  # Joining turns "U. S." into "US ".
             if self._may_match_by_initials(gold, joined_gold):
                 occurrences |= self._with_joined_initials._find_as_spelt(joined_gold)
+
         gold_has_values = prepared.with_plain_values != gold  # Dates or CJK numerals.
         text_has_values = self._with_plain_values.text != self.text
         if gold_has_values or text_has_values:
@@ -307,11 +308,11 @@ class SearchableText:
     @cached_property
     def _all_letters(self) -> str:
         """A string that contains the `_required_letters` of every gold that occurs in the text."""
-        # A match can use letters that the readings drop, such as each A of "N. A. S. A.".
-        only_letters = re.sub("[^a-z]+", "", self._folded)
-        # It can also use letters that only the readings have, such as "and" for "&".
+        # "N. A. S. A." must match the gold "NASA", but the readings drop each A as an article.
+        letters_as_written = re.sub("[^a-z]+", "", self._folded)
+        # The readings can have letters that are not written, such as "and" for "&".
         unspaced_readings = [reading.unspaced for reading in self._readings("usual", _ARTICLES)]
-        return " ".join([only_letters, *unspaced_readings])
+        return " ".join([letters_as_written, *unspaced_readings])
 
     @cached_property
     def _with_plain_numbers(self) -> "SearchableText":
@@ -345,14 +346,14 @@ def _prepared(gold: str) -> _PreparedGold:
 
 
 def _shows_no_counter(next_word: str) -> bool:
-    """Return whether `next_word`, which follows a number, shows that the number has no counter.
-
-    That is the case for "" (the text's end), for a Korean ending such as 입니다 ("is"), and for the
-    で that starts the Japanese です ("is"). Any other word is treated as a possible counter.
-    """
-    # Some words are both a Korean ending and a counter, such as 일 ("day").
+    """Return whether `next_word`, which follows a number, shows that the number has no counter."""
+    if next_word == "":  # The number ends the text.
+        return True
+    if next_word == "で":  # The Japanese です ("is") is split into the words で and す.
+        return True
+    # A Korean ending such as 입니다 ("is") qualifies, unless it is also a counter, like 일 ("day").
     is_counter = cjk_numbers.starts_with_counter(next_word)
-    return next_word in ("", "で") or (korean.is_ending(next_word) and not is_counter)
+    return korean.is_ending(next_word) and not is_counter
 
 
 def _with_plain_values(text: str) -> str:

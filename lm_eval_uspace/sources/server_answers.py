@@ -27,7 +27,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 # With the option replay=, local weights replay each answer. This many answers are requested and
 # replayed first. If the weights do not match the server, the run stops before the rest are sent.
-TRIAL_REQUESTS = 8
+_FIRST_REPLAY_BATCH_SIZE = 8
 # The length in tokens of the shortest answer that is not empty: one token and the stop token.
 _SHORTEST_ANSWER = 2
 
@@ -76,9 +76,9 @@ class ServerAnswers:
 
         # Requests that failed before come last, so that they cannot hold up the others.
         ordered = sorted(requests, key=failed_before)
-        trial_size = TRIAL_REQUESTS if self.is_replayed else 0
-        trial_batch, main_batch = ordered[:trial_size], ordered[trial_size:]
-        for batch in (trial_batch, main_batch):
+        first_batch_size = _FIRST_REPLAY_BATCH_SIZE if self.is_replayed else 0
+        first_batch, main_batch = ordered[:first_batch_size], ordered[first_batch_size:]
+        for batch in (first_batch, main_batch):
             yield from make_traces(self._completions(setup, batch, monitor))
 
     def _completions(
@@ -119,8 +119,8 @@ class ServerAnswers:
         is_baseline_sample = first.sample is not None
         if is_baseline_sample:  # Only a run's own answers are checked.
             return False
-        # The run would stop after `MAX_UNUSABLE_FROM_SERVER` answers, when up to `num_concurrent`
-        # more requests are already sent. With fewer requests than that, stopping saves no money.
+        # The run would stop after `MAX_UNUSABLE_FROM_SERVER` answers, with up to `num_concurrent`
+        # more requests already sent. If that covers all the requests, stopping saves no money.
         sent_before_stop = MAX_UNUSABLE_FROM_SERVER + self.builder.server.num_concurrent
         return len(to_send) >= sent_before_stop
 
@@ -189,10 +189,9 @@ class ServerAnswers:
         hit_budget = completion.finish == "length"
         if not hit_budget:
             return
-        # If the trial requests detected the thinking, the run already has a thinking model's
+        # If the server's traits say that the model thinks, the run already has a thinking model's
         # default budget and sampling, and the advice below would not help.
-        was_thinking_detected = self.builder.traits.thinks
-        if not was_thinking_detected:
+        if not self.builder.traits.thinks:
             self.log.warning(
                 "This model thinks, and an answer hit the budget. Add thinking=True to "
                 "--model_args for a thinking model's budget and sampling, or set max_gen_toks."

@@ -113,17 +113,20 @@ def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) ->
         second_groups = group_by(second, _answer_pattern).values()
         groups = list(product(first_groups, second_groups))
 
+    # Equal cuts of a cell share one object, so that they are later resampled only once.
     known_cuts: dict[tuple[ScoredCell, bytes], ScoredCell] = {}
 
     def cut(cell: ScoredCell, other: ScoredCell) -> ScoredCell:
         """Cut `cell` to the items that it shares with `other`."""
         is_partly_labelled = cell.unsampled.any() or other.unsampled.any()
         if is_partly_labelled:
+            # Failed answers need no label, so a direct cut would keep too many items that have one.
+            # `on_shared_sample` draws an unbiased sample of the items. It returns new cells on
+            # each call, which cannot be in `known_cuts`.
             sampled_cell, sampled_other = on_shared_sample([cell, other])
             return _cut_to_shared(sampled_cell, sampled_other, task)
 
         cut_cell = _cut_to_shared(cell, other, task)
-        # Reuse an equal, earlier cut of this cell, so that the cut is later resampled only once.
         key = (cell, _cut_key(cut_cell))
         if key not in known_cuts:
             known_cuts[key] = cut_cell
@@ -156,11 +159,11 @@ def _answer_pattern(cell: ScoredCell) -> Hashable:
     All cells with the same key lead to the same cut of the other model's cell.
     """
     class_masks = [cell.scored, cell.failed, cell.undecided, cell.unsampled]
-    # The sample that `on_shared_sample` draws also depends on which answers need no label. The
-    # classes do not show that, since "unsampled" covers both truncated and finished answers.
-    needs_no_label = cell.rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()
-    masks = [*class_masks, needs_no_label]
-    masks += [np.isnan(values) for values in cell.scores.values()]
+    # A truncated answer outside the cell's labelled sample has the class "unsampled", but
+    # `on_shared_sample` can return it to the class "failed". So its status affects the cut too.
+    has_failure_status = cell.rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()
+    missing_score_masks = [np.isnan(values) for values in cell.scores.values()]
+    masks = [*class_masks, has_failure_status, *missing_score_masks]
     questions = cell.questions or ()  # `cell.questions` is None if the input has no questions.
     items = (tuple(cell.matched_ids), tuple(questions))
     score_names = tuple(cell.scores)

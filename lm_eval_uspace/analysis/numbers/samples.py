@@ -110,7 +110,8 @@ def aurocs_within_questions(scope: Scope) -> dict[str, Interval]:
     for name in scope.scores:
         values = rows[columns.score_column(name)].where(is_scored)
         aurocs.append(within_auroc(wrong, _pivot(rows, values, blank=np.nan)))
-        varies_within_items[name] = (values.groupby(rows[_ITEM].to_numpy()).nunique() > 1).any()
+        n_distinct_per_item = values.groupby(rows[_ITEM].to_numpy()).nunique()
+        varies_within_items[name] = (n_distinct_per_item > 1).any()
     intervals = _mean_intervals(scope, aurocs, _question_numbers(rows))
     results = {}
     for name, interval in zip(scope.scores, intervals, strict=True):
@@ -138,15 +139,13 @@ def votes(scope: Scope) -> VoteResults | None:
 
     reaches_k = counts >= results.k
     takes_part = counts > 0
-    all_items_reach_k = reaches_k[takes_part].all()
     next_size = 2 * results.k
-    # By the choice of k, fewer than half of the items reach the next size.
-    some_item_reaches_next_size = counts.max() >= next_size
-    all_sizes_use_same_items = all_items_reach_k and not some_item_reaches_next_size
+    is_k_the_largest_size = counts.max() < next_size
+    all_sizes_use_same_items = is_k_the_largest_size and reaches_k[takes_part].all()
     if all_sizes_use_same_items:
         return results
-    # Count again on just the items that reach k. Each keeps as many answers as it can without
-    # reaching the next size, so that k is the largest size.
+    # To make the sizes comparable, count again on just the items that reach k. Their numbers of
+    # answers are capped, so that k is the largest size.
     capped_counts = np.where(reaches_k, np.minimum(counts, next_size - 1), 0)
     return replace(results, like_for_like=_count_votes(scope, samples, capped_counts))
 
@@ -183,9 +182,9 @@ def _usable_answers(rows: pd.DataFrame) -> Ints:
     that answer as wrong. An item outside the labelled sample is excluded too.
     """
     classes = rows[columns.COUNTS_AS]
-    has_no_verdict = rows[columns.STATUS] == UNGRADED
-    is_undecided = classes == counting.UNDECIDED
-    answer_awaits_verdict = has_no_verdict & ~is_undecided  # Undecided answers take part in votes.
+    # An ungraded answer either awaits a verdict, or is undecided. Undecided answers can vote.
+    is_ungraded = rows[columns.STATUS] == UNGRADED
+    answer_awaits_verdict = is_ungraded & (classes != counting.UNDECIDED)
     item_awaits_verdict = _pivot(rows, answer_awaits_verdict, blank=False).any(axis=1)
     item_is_sampled = _pivot(rows, classes != counting.UNSAMPLED, blank=False).any(axis=1)
     return np.where(item_is_sampled & ~item_awaits_verdict, np.bincount(rows[_ITEM]), 0)

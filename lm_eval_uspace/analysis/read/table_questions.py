@@ -14,9 +14,9 @@ from lm_eval_uspace.analysis.read.score_tables import ScoreTable
 from lm_eval_uspace.analysis.stats.arrays import Ints
 from lm_eval_uspace.data.passages import PASSAGE_COLUMNS
 
-# A report's items.csv can be read back as a score table. If the report was made from a run folder
-# or an lm-eval log, that file holds a hash of 24 hexadecimal digits in place of each question.
-_HASHED_QUESTION = re.compile("[0-9a-f]{24}")
+# A hash without a prefix. It stands in place of each question in the items.csv of a report on a run
+# folder or an lm-eval log. That file can be read back as a score table.
+_BARE_HASH = re.compile("[0-9a-f]{24}")
 # A question of at most this many characters, such as "17", may really be an id that is unique only
 # within its task. Its key therefore begins with the task's name.
 _MAX_ID_LENGTH = 12
@@ -110,13 +110,16 @@ def _questions_with_passages(table: ScoreTable, cell_rows: Iterable[Ints]) -> li
 def question_form(keys: Sequence[str]) -> QuestionForm:
     """Return the form of a cell's keys, which decides how its rows are matched across cells.
 
-    - "text": the keys are the questions' texts. Rows are matched by key.
-    - "identity": the keys are hashes of the items, with the prefix "identity:". They are the same
-      under every wording. Rows are matched by key.
-    - "prompt": the keys are hashes without a prefix. They may be hashes of the prompts, which can
-      differ between wordings, so rows are matched by id. A cell without keys gets this form too.
+    Rows are matched by key under the forms "text" and "identity", and by id under "prompt".
     """
-    # A cell's keys are assumed to be of one form, so only the first is looked at.
-    if not keys or _HASHED_QUESTION.fullmatch(keys[0]):
+    if not keys:
+        return "prompt"  # Only the ids are left to match by.
+    first_key = keys[0]  # All keys of a cell are assumed to have one form.
+    if _BARE_HASH.fullmatch(first_key):
+        # The table does not say what was hashed. It may be the whole prompt, in which case one
+        # question has a different key under each wording.
         return "prompt"
-    return "identity" if keys[0].startswith(columns.IDENTITY_PREFIX) else "text"
+    if first_key.startswith(columns.IDENTITY_PREFIX):
+        # `load_answers` writes "identity:HASH" for a hash of the question without its wording.
+        return "identity"
+    return "text"

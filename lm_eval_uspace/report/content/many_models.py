@@ -166,7 +166,11 @@ def _verdict_sentences(scopes: Sequence[Scope], analysis: Analysis) -> Iterator[
 def _table_scores(
     analysis: Analysis, scopes: list[Scope], ranked: list[str]
 ) -> tuple[list[str], int]:
-    """Return the scores that get a row in the table, and the caption's count of further scores."""
+    """Return the scores that get a row in the table, and how many default scores get none.
+
+    The default scores are length, the `ranked` scores and the scores that `--compare` names. Such
+    a score gets no row if it repeats another, if `--show` omits it, or if the table is full.
+    """
     compared = [
         name for name in compared_scores(analysis) if any(name in scope.scores for scope in scopes)
     ]
@@ -271,6 +275,6 @@ def _plot(
     )
     if any(row.label.endswith(_SPARSE_MARK) for row in rows):
         caption += f"{_SPARSE_MARK} Over 5% of this model's answers lack the score."
-    max_plots = topic.MOST_ILLUSTRATED  # The limit for any section. Tests set it to 0 for speed.
-    figure = chart_figure(chart) if with_figure and max_plots != 0 else None
+    is_drawing_enabled = topic.MOST_ILLUSTRATED != 0  # Tests set it to 0, since drawing is slow.
+    figure = chart_figure(chart) if with_figure and is_drawing_enabled else None
     return Plot("auroc", caption, figure, chart)
