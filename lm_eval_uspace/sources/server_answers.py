@@ -120,7 +120,7 @@ class ServerAnswers:
         if is_baseline_sample:  # Only a run's own answers are checked.
             return False
         # The run would stop after `MAX_UNUSABLE_FROM_SERVER` answers, with up to `num_concurrent`
-        # more requests already sent. If that covers all the requests, stopping saves no money.
+        # more requests already sent. In a run smaller than this sum, stopping saves no money.
         sent_before_stop = MAX_UNUSABLE_FROM_SERVER + self.builder.server.num_concurrent
         return len(to_send) >= sent_before_stop
 

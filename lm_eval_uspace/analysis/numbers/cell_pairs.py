@@ -120,7 +120,7 @@ def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) ->
         """Cut `cell` to the items that it shares with `other`."""
         is_partly_labelled = cell.unsampled.any() or other.unsampled.any()
         if is_partly_labelled:
-            # Failed answers need no label, so a direct cut would keep too many items that have one.
+            # Failed answers need no label, so a direct cut would overrepresent them.
             # `on_shared_sample` draws an unbiased sample of the items. It returns new cells on
             # each call, which cannot be in `known_cuts`.
             sampled_cell, sampled_other = on_shared_sample([cell, other])
