@@ -32,7 +32,7 @@ from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.store.trace import MISSING
 from lm_eval_uspace.utils.console import enable_log_output
 
-TEXT_COLUMNS = ("question", "gold", "answer")
+TEXT_COLUMNS = (columns.QUESTION, "gold", "answer")
 """The names under which `StoredAnswer.texts` are exported."""
 
 
@@ -64,9 +64,10 @@ def load_answers(
     if has_whole_lengths:
         frame["length"] = frame["length"].astype(np.int64)
 
-    # The readable question takes the column "question", and any keys move to "question_key".
-    frame = frame.drop(columns="question", errors="ignore")
+    # `items_frame` may have put keys in the question column, which is to hold readable text here.
+    frame = frame.drop(columns=columns.QUESTION, errors="ignore")
     _add_texts(frame, table)
+
     has_question_keys = (table.rows[columns.QUESTION] != "").any()
     if has_question_keys:
         frame[columns.QUESTION_KEY] = _question_keys(table)
@@ -99,7 +100,8 @@ def _add_texts(frame: pd.DataFrame, table: AnswerTable) -> None:
     for cell in table.cells:
         question_keys = cell.questions  # None if the cell's questions are unknown.
         if question_keys and cell.info.question_form == "text":
-            frame.loc[cell.rows.index, "question"] = _question_texts(cell.task, question_keys)
+            questions = _question_texts(cell.task, question_keys)
+            frame.loc[cell.rows.index, columns.QUESTION] = questions
 
 
 def items_frame(table: AnswerTable) -> pd.DataFrame:
@@ -148,7 +150,8 @@ def _round_trip_columns(table: AnswerTable) -> dict[str, pd.Series]:
     rows = table.rows
     exported = {}
     keys_by_cell = [cell.questions for cell in table.cells if cell.questions]
-    if any(len(set(keys)) < len(keys) for keys in keys_by_cell):
+    has_repeated_question = any(len(set(keys)) < len(keys) for keys in keys_by_cell)
+    if has_repeated_question:
         exported[columns.QUESTION] = rows[columns.QUESTION]
     if (rows[columns.MATCHED_ID] != rows[columns.ID]).any():
         exported[columns.MATCHED_ID] = rows[columns.MATCHED_ID]
@@ -182,8 +185,8 @@ def _question_keys(table: AnswerTable) -> pd.Series:
 def _question_texts(task: str, keys: Sequence[str]) -> list[str]:
     """Turn question keys of the form "text" back into the questions.
 
-    Such a key is usually the question itself. But a very short question, such as "17", may be an id
-    that other tasks use too. Its key therefore starts with the task's name, as in "quiz 17".
+    Such a key is usually the question itself. The key of a very short question starts with the
+    task's name, which is removed here: in the task "quiz", the key "quiz 2+2?" gives "2+2?".
     """
     return [key.removeprefix(f"{task} ") if has_task_prefix(key, task) else key for key in keys]
 

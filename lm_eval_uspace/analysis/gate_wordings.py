@@ -87,8 +87,9 @@ def worded_prompt(
         question: The question's text, or chat messages of which the last has the role "user".
         options: The options of a multiple-choice question, or empty.
         subject: The subject that a multiple-choice prompt names, or "".
-        kind: "short", "math", "choice", or "" to infer the kind. A short question can also be
-            marked as "yes_no" if it asks for yes or no, or as "sentence" if it does not.
+        kind: "short", "math", "choice", or "" to infer the kind. Whether a short question asks for
+            yes or no is guessed from its text. To override that guess, pass "yes_no" if it does,
+            or "sentence" if it does not.
         context: The passage, or several passages. See `_by_passage` for None and empty values.
         columns: The values of the placed columns, such as {"title": "Dune"} for {title}.
         is_imported: Whether the wordings may have been inferred from imported prompts. If so, every
@@ -181,27 +182,28 @@ def _by_passage(candidates: set[str], context: str | Sequence[str] | None) -> se
 def _by_question_form(
     candidates: set[str], question: str, kind: str, *, is_conversation: bool
 ) -> set[str]:
-    """Choose among the default wordings for short questions, where the gate has several.
+    """Sort the wordings into three groups, and return the group that suits the question.
 
-    A conversation's last turn gets `BARE_WORDING`, which is just "{question}", unless `kind` is
-    "yes_no". A yes-or-no question gets `YES_NO_WORDING`. Any other question gets the wordings that
-    remain. If the gate has only bare or only yes-or-no wordings, every question gets those.
+    The bare wording is just "{question}", and is meant for a conversation's last turn. The
+    yes-or-no wording is meant for yes-or-no questions. All other wordings are general.
     """
     bare = candidates & {BARE_WORDING, with_passage_field(BARE_WORDING)}
+    yes_no = candidates & {YES_NO_WORDING, with_passage_field(YES_NO_WORDING)}
+    general = candidates - bare - yes_no
+
     if bare and is_conversation and kind != "yes_no":
         return bare
-    not_bare = candidates - bare
-    if not_bare:
-        candidates = not_bare
-
-    yes_no = candidates & {YES_NO_WORDING, with_passage_field(YES_NO_WORDING)}
-    if not yes_no or yes_no == candidates:
-        return candidates
-    # "Is it Sydney or Canberra?" begins like a yes-or-no question, but the "or" offers a choice.
-    seems_yes_no = is_yes_no_question(question) and " or " not in question
-    if kind == "yes_no" or (seems_yes_no and kind != "sentence"):
+    if yes_no and _asks_for_yes_or_no(question, kind):
         return yes_no
-    return candidates - yes_no
+    return general or yes_no or bare  # The first group that is not empty.
+
+
+def _asks_for_yes_or_no(question: str, kind: str) -> bool:
+    """Return whether a question asks for yes or no. This is guessed unless `kind` states it."""
+    if kind in ("yes_no", "sentence"):
+        return kind == "yes_no"
+    # "Is it Sydney or Canberra?" begins like a yes-or-no question, but the "or" offers a choice.
+    return is_yes_no_question(question) and " or " not in question
 
 
 def _kind_mismatch_error(wordings: Wordings) -> UspaceError:

@@ -149,7 +149,10 @@ class Trace:
     text_ends: Ints32
     """[T] Where each token ends in `text`."""
     answer: str
-    """The text after the marker, without special tokens, stripped."""
+    """The text after the marker, without special tokens, stripped.
+
+    It is empty if the model followed a forced marker with more thinking or a new chat turn.
+    """
     logprob: Floats32
     """[T] log p_t of the token that was generated."""
     entropy: Floats32
@@ -246,13 +249,18 @@ class Trace:
             return "non_finite"
         if self.thinking and self.markers != 1:
             return "multi_marker" if self.markers else "no_marker"
-        # If the model begins a new chat turn after a forced marker, we store "" as its answer.
-        if self.forced and not self.answer:
+        has_no_text_after_forced_marker = bool(self.forced) and not self.answer
+        if has_no_text_after_forced_marker or self._has_too_few_tokens:
             return "no_answer"
-        # An answer needs a token of text and the stop token, which some servers do not count.
+        return None
+
+    @property
+    def _has_too_few_tokens(self) -> bool:
+        """Whether the generation is too short to hold a token of text and a stop token."""
+        # Some servers do not count the stop token, so a single token can be a whole answer.
         may_lack_stop_token = self._is_from_server_or_file and bool(self.answer)
         fewest_tokens = 1 if may_lack_stop_token else 2
-        return "no_answer" if len(self.token_ids) < fewest_tokens else None
+        return len(self.token_ids) < fewest_tokens
 
     @property
     def _is_from_server_or_file(self) -> bool:

@@ -193,14 +193,12 @@ def make_controls(
     n_models = len(set(weights_of.values()))  # Runs of the same weights count as one model.
     # When one model is measured, a question's difficulty comes from the other models' verdicts.
     has_enough_models = n_models - 1 >= FEWEST_OTHER_MODELS
-    # `control_names` gives the table's own spelling if it has such a column, as in `Difficulty`.
-    default_names = control_names([DIFFICULTY], table, mapped={}) if has_enough_models else []
+    automatic_names = [_difficulty_name(table)] if has_enough_models else []
     controls = {}
-    for name in dict.fromkeys([*names, *default_names]):
+    for name in dict.fromkeys([*names, *automatic_names]):
         resamplers = layout.estimates.resamplers
         values = _column(name, layout)
-        # Compute the difficulty only if the table has no column of that name.
-        if name == DIFFICULTY and not values:
+        if name == DIFFICULTY and not values:  # The table has no difficulty column of its own.
             values = difficulty(resamplers, weights_of=weights_of)
         if values:
             controls[name] = Control(name, values, resamplers, layout.estimates.resamples)
@@ -224,6 +222,15 @@ def entropy_control(layout: ScopeLayout) -> Control | None:
         return None
     estimates = layout.estimates
     return Control(ENTROPY, values, estimates.resamplers, estimates.resamples, only_scores=[A_CONE])
+
+
+def _difficulty_name(table: AnswerTable) -> str:
+    """Return "difficulty", or the table's own spelling of that column, such as "Difficulty"."""
+    known = unfitted_names(table.cells)
+    if DIFFICULTY in known:
+        return DIFFICULTY
+    spellings = {name.lower(): name for name in known}
+    return spellings.get(DIFFICULTY, DIFFICULTY)
 
 
 def _column(name: str, layout: ScopeLayout) -> dict[CellKey, Floats]:

@@ -101,7 +101,7 @@ def layer_study(scope: Scope) -> BlockSweep | None:
     Answers can be averaged only if they were read at the same blocks, and their bases were fitted
     with the same settings. If there are several such groups of answers, only the largest is used.
     """
-    layer_studies = _stored_studies(scope, "layers")
+    layer_studies = _stored_studies(scope, "layers")  # One for each cell and set of settings.
     by_settings = group_by(layer_studies, lambda studied: digest(studied.settings))
     groups = list(by_settings.values())
     cells_by_group = [[_with_block_scores(studied) for studied in group] for group in groups]
@@ -171,7 +171,7 @@ def doubt_shares(scope: Scope) -> DoubtShares | None:
 
     Returns None if a run has no basis, or if too few right or wrong answers have shares.
     """
-    if any(cell.info.shares_by_tenth is None for cell in scope.cells):
+    if any(cell.shares_by_tenth is None for cell in scope.cells):
         return None
     # `measured_rows` selects the answers that metrics may use, normally all scored ones.
     cells = [cell.with_rows(cell.rows[cell.measured_rows]) for cell in scope.cells]
@@ -227,8 +227,7 @@ def _stored_studies(scope: Scope, study: str) -> Iterator[_Studied]:
         ]
         this_study = [each for each in all_studies if each.method == study]
         remaining_ids = set(cell.ids)
-        # `artifact_kind` is a folder name that includes a hash of the study's settings.
-        for same_settings in group_by(this_study, lambda each: each.artifact_kind).values():
+        for same_settings in group_by(this_study, lambda each: digest(each.settings)).values():
             by_item: dict[str, Json] = {}
             for stored_study in same_settings:
                 records = stored_study.records()

@@ -72,6 +72,7 @@ def entropy_tables(analysis: Analysis) -> list[ReportTable]:
     # `layout.main` holds the averages over tasks or models, plus any task that no average includes.
     scopes = [scope for scope in analysis.layout.main if A_CONE in control.scores(scope)]
     rows = [[TableEntry(scope.name), *_entries(control, scope, A_CONE)] for scope in scopes]
+    # The first column's heading is completed by each row's name: "Answers of" <model>, <task>.
     header = _header(first_column="Answers of", control=control)
     return [ReportTable("A-cone among answers of equal entropy", header, rows)] if rows else []
 
@@ -220,7 +221,7 @@ def _result_rows(analysis: Analysis) -> Rows:
     yield ["model", "task", "score", "control", "metric", "value", "low", "high", "n"]
     controls = dict(analysis.controls)
     if analysis.entropy_control:
-        # If the user passed `--control` for the entropy, that control is already listed.
+        # If the user passed `--control` for the entropy, keep that control, which has more scores.
         controls.setdefault(ENTROPY, analysis.entropy_control)
     # These rows have no fitted scores, so we use the layout that does not compute them.
     for scope in analysis.unfitted_layout.tasks:

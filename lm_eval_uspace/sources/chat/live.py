@@ -62,11 +62,11 @@ def live_traces(
         response: What the server sent, as a dict or as the `openai` library's object.
         reader: Says how to split the thinking from the answer.
         stops: The stop strings at which the answer is cut.
-        trusts_zeros: Whether to accept log-probabilities that are all 0 and have no alternative
-            tokens. They are either a server's placeholders, or a model's real certainty about a
-            short answer. Pass True only if the server is known to give real values and the request
-            did not set `top_logprobs`. If the request did set it, real values would come with
-            alternative tokens, so zeros without any must be placeholders.
+        trusts_zeros: How to read a short answer whose log-probabilities are all 0 and list no
+            alternative tokens. If False, the zeros are taken as a server's placeholders, and the
+            trace gets no log-probabilities. If True, they are kept as the model's real certainty.
+            Pass True only if the server is known to give real values, and the request did not ask
+            for alternative tokens with `top_logprobs`.
     """
     if not is_completion(response):
         raise UspaceError(

@@ -36,7 +36,7 @@ from lm_eval_uspace.utils.spool import Spool
 _JSON_FILE = re.compile(r"[^.].*(?<!\.meta)\.jsonl?(\.gz)?", re.IGNORECASE)
 
 _FileType = Literal["empty", "batch input", "traces", "table", "replies"]
-"""What a file holds. "replies" means a server's saved completions."""
+"""What a file holds. A "replies" file has a server's saved completions."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,7 @@ class ImportOptions:
     stored_systems: Sequence[str]
     """The `system` setting of each run that was imported earlier.
 
-    They help to decide whether a new request's system message is an instruction or holds a passage.
-    For example, a message that was an earlier run's instruction is an instruction again.
+    With these, a new answer that has such a run's system instruction can be added to that run.
     """
 
 
@@ -119,7 +118,8 @@ def _read_files(files: list[Path], options: ImportOptions, spool: Spool) -> list
     batch_inputs = BatchInputs(batch_input_files, spool)
     ratings = RatingReader(options.rating)
     groups = []
-    for file, file_type in file_types.items():  # Empty files and batch inputs hold no answers.
+    # Empty files and batch inputs hold no answers, so this loop skips them.
+    for file, file_type in file_types.items():
         if file_type == "traces":
             groups.append(read_traces(file, read_records(file), options.task, load_task, spool))
         elif file_type == "table":

@@ -32,7 +32,7 @@ class ReplayedFiles(ReplayedSource):
     def __init__(self, backend: FileSource, recorder: Recorder) -> None:
         super().__init__(backend, recorder)
         self.saved = backend.saved
-        self.answers = backend.answers  # Maps an item's id to a reference to its saved answer.
+        self.answers = backend.answers  # The entries of the list `saved.answers`, by item id.
         backend.prepare_answer = self._make_replayable  # The backend calls it on each answer read.
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
@@ -126,19 +126,21 @@ def replay_setup(
 def with_raw_prompt(answer: ItemCompletion, spec: ModelSpec) -> ItemCompletion:
     """Move the prompt of a /v1/completions answer from its `messages` to its `prompt_ids`.
 
-    The saved prompt is exactly what the model read, including any chat template that the user
-    applied. If it stayed in `messages`, the replay would apply a template on top of it. Without
-    `messages`, the replay formats the item's prompt as usual, and compares the result with
-    `prompt_ids`. That detects an answer that was generated under another template.
+    A raw prompt is exactly what the model read, so it already includes any chat template. It must
+    not stay in `messages`, where the replay would apply a template to it a second time.
+
+    As `prompt_ids`, the raw prompt serves as a check. The replay builds its own prompt from
+    `answer.item`, and compares the two to detect an answer that was generated under another
+    template.
     """
     assert answer.messages  # A raw prompt is stored as the content of a message.
-    prompt = answer.messages[-1]["content"]
+    raw_prompt = answer.messages[-1]["content"]
     bos_token = spec.tokenizer.bos_token
     # If the text already begins with the beginning-of-sequence token, no second one is added.
-    has_bos = bool(bos_token) and prompt.startswith(bos_token)
+    has_bos = bool(bos_token) and raw_prompt.startswith(bos_token)
     prompt_ids = answer.completion.prompt_ids
     if prompt_ids is None:  # The server did not return them.
-        prompt_ids = spec.tokenizer.encode(prompt, add_special_tokens=not has_bos)
+        prompt_ids = spec.tokenizer.encode(raw_prompt, add_special_tokens=not has_bos)
     completion = replace(answer.completion, prompt_ids=prompt_ids)
     return replace(answer, completion=completion, messages=None)
 
