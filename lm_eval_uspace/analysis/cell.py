@@ -373,6 +373,12 @@ class ScoredCell:
         return int(self.scored.sum())
 
     @property
+    def has_both_verdicts(self) -> bool:
+        """Whether some scored answers are right and some are wrong, which an AUROC needs."""
+        n_wrong = int(self.wrong[self.scored].sum())
+        return 0 < n_wrong < self.n_scored
+
+    @property
     def n_missing(self) -> int:
         return self.info.shortfall.counts[MISSING]
 

@@ -62,3 +62,15 @@ def test_a_mean_over_models_says_why_their_one_shared_task_has_no_length_control
     report = Report(tmp_path / "out", table)
     assert "cannot be said: " in report.text
     assert ": None" not in report.text
+
+
+def test_an_undefined_auroc_is_explained_by_the_seed_that_lacks_it(tmp_path):
+    lines = ["seed,id,correct,length,doubt"]
+    for item in range(60):
+        lines.append(f"0,{item},{item % 2},{item + 1},{item % 7}")
+        lines.append(f"1,{item},1,{item + 2},{item % 5}")
+    table = tmp_path / "scores.csv"
+    table.write_text("\n".join(lines))
+    report = Report(tmp_path / "out", table)
+    assert "AUROC is undefined: with seed 1, every scored answer (60) is right" in report.text
+    assert "AUROC is undefined: with seed 0" not in report.text

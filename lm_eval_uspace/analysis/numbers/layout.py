@@ -108,7 +108,9 @@ def _tasks_set_apart(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
     up_to_date = [task for task in by_task if task not in outdated]
     n_large = _count_tasks(task for task in up_to_date if task not in why_small)
     most_are_small = n_large < _count_tasks(by_task) / 2
-    with_auroc = {task for task, cells in by_task.items() if all(map(_has_both_verdicts, cells))}
+    with_auroc = {
+        task for task, cells in by_task.items() if all(cell.has_both_verdicts for cell in cells)
+    }
     has_aurocs_to_average = _count_tasks(with_auroc) > 1
     if most_are_small and has_aurocs_to_average:
         # This is common for a benchmark with many subtasks. The mean then includes small tasks
@@ -135,12 +137,6 @@ def _tasks_set_apart(by_task: dict[str, list[ScoredCell]]) -> dict[str, str]:
 def _count_tasks(task_names: Iterable[str]) -> int:
     """Return the number of distinct tasks, counting all item sets of one task as one."""
     return len({remove_tag(task) for task in task_names})
-
-
-def _has_both_verdicts(cell: ScoredCell) -> bool:
-    """Return whether the cell has both right and wrong answers, which an AUROC needs."""
-    n_wrong = cell.wrong[cell.scored].sum()  # Both are Boolean masks over the cell's answers.
-    return 0 < n_wrong < cell.n_scored
 
 
 def _latest_timestamp(cells: Sequence[ScoredCell]) -> float:

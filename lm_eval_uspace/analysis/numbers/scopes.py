@@ -223,7 +223,8 @@ class ScopeLayout:
 
 def why_no_length_control(cells: list[ScoredCell]) -> str | None:
     """Return why one of a task's cells has no length-controlled AUROC, or None if all have one."""
-    for cell in cells:
+    # A cell that has no raw AUROC either comes first, since its reason explains both.
+    for cell in sorted(cells, key=lambda cell: cell.has_both_verdicts):
         # `usable_share` is the share of the scored answers that lie in usable bins. It is NaN if no
         # answer is scored, and `NaN > 0` is False.
         has_usable_bin = cell.usable_share > 0
