@@ -180,10 +180,10 @@ _SENTENCE_END = re.compile(r"[.!?]\s|\n")
 _MOST_WORDS_IN_BRIEF_SENTENCE = 8
 _ANY_DENIAL = _any_of(
     _NOT,
-    "아[니닌]",  # Korean: "is not", as in 아니다 and 아닌
+    "아[니닌닐닙]",  # Korean: "is not", as in 아니다, 아닌 and the polite 아닙니다
     "않",  # Korean: "does not"
     "不是",  # Chinese: "is not"
-    "ではな",  # Japanese: "is not"
+    "では(?:な|ありません)",  # Japanese: "is not", in its plain and its polite form
 )
 
 

@@ -8,6 +8,7 @@ from places import TESTS
 from reference_data import reference_file
 
 from lm_eval_uspace import grade
+from lm_eval_uspace.matching.stance import has_denial
 
 OWN_QUESTIONS = [
     json.loads(line)
@@ -309,3 +310,8 @@ def test_few_of_evounas_answers_are_undecided_and_no_more_are_misjudged_than_in_
     assert n_undecided <= 0.03 * len(rows)
     assert pairs.count((True, False)) <= 10
     assert pairs.count((False, True)) <= 394
+
+
+@pytest.mark.parametrize("text", ["수도가 아닙니다", "수도가 아닐 것이다", "首都ではありません"])
+def test_a_polite_denial_is_a_denial(text):
+    assert has_denial(text)
