@@ -39,7 +39,7 @@ COUNTS_AS = "counts_as"
 """The answer's class, such as `scored`, `failed` or `lacking`, which `counting.py` assigns."""
 WRONG = "wrong"
 """False for an answer that was graded as right. True for all others, even those never graded."""
-FAILED_BUT_GRADED = "task_judged"
+FAILED_BUT_GRADED = "task_judged"  # Despite this name, no judge model is involved.
 """Whether the answer failed, but a built-in task's metric graded it anyway.
 
 For example, a truncated answer can already contain the right number. Its `WRONG` is then False.
@@ -67,7 +67,7 @@ For each part, a cell keeps the mean share of each category of doubt, in an arra
 # Further columns of the exported tables: a report's items.csv, and the result of `load_answers`.
 GOLD = "gold"
 TASK_CORRECT = "task_correct"
-"""Whether the answer is right. Unlike "correct", it is also filled where `FAILED_BUT_GRADED`."""
+"""A built-in task's own verdict, True if right. It also covers the `FAILED_BUT_GRADED` answers."""
 LENGTH_UNIT = "length_unit"
 QUESTION_KEY = "question_key"
 """The exported name of the column `QUESTION`.

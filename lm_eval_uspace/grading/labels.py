@@ -188,9 +188,9 @@ def _store_row(
 def _is_every_copy_recorded(answers: list[tuple[Cell, Trace]], history: list[Label]) -> bool:
     """Return whether each copy in `answers` is listed by some label in `history`.
 
-    A label lists the copies that a person labelled. An unlisted copy, such as one in a newer run,
-    gets the label only because its text is identical. That happens mostly to right answers, so the
-    report treats many such labels as a biased sample. Storing the row again lists the new copy.
+    A label lists the copies that a person labelled. If a row now also names an unlisted copy, such
+    as one in a newer run, the row must be stored again. Otherwise the report would assume that
+    nobody chose to label that copy, and might reject its cell's labels as a biased sample.
     """
     labelled_places = {place for label in history for place in label.given_for}
     return all(Place.from_trace(cell, trace) in labelled_places for cell, trace in answers)

@@ -48,19 +48,20 @@ def identify_items(task: Task, request_build_options: Json) -> ItemSet:
     # One random generator draws the few-shot examples for item after item. An item's examples
     # therefore depend on the seed, on the number of processes (`world_size`), and on which items
     # lm-eval's `--samples` selects. The full hash of a few-shot task includes all three.
-    whole_task_hash = ""
-    questions_hash = ""
+    hash_without_selection = ""
+    hash_without_draw = ""
     if n_shots:
         # Runs of the same questions share this hash, whichever few-shot examples they drew.
-        questions_hash = _hash_values([*hashed_parts, _hash_values(task.fewshot_docs())])
+        hash_without_draw = _hash_values([*hashed_parts, _hash_values(task.fewshot_docs())])
         # The generator is the `random.Random` of the task's sampler, or else the task's own. Its
         # state stands for the seed.
         sampler = getattr(task, "sampler", None)
         generator = sampler.rnd if sampler else task.fewshot_rnd
         hashed_parts += [generator.getstate(), _hash_values(task.fewshot_docs())]
         if request_build_options.get("samples"):
-            # Runs on different `--samples` of the task share this hash, so a report can join them.
-            whole_task_hash = _hash_values(hashed_parts)
+            # Runs that select different items with `--samples` share this hash, so a report can
+            # join them with each other. It does not match a run without `--samples`.
+            hash_without_selection = _hash_values(hashed_parts)
         hashed_parts += [
             request_build_options.get("world_size"),
             request_build_options.get("samples"),
@@ -75,8 +76,9 @@ def identify_items(task: Task, request_build_options: Json) -> ItemSet:
         ids_sha256=ids_sha256(item_ids),
         content_sha256=_hash_values(hashed_parts),
         is_paper=False,  # These are not the items that the paper used.
-        part_of=whole_task_hash,  # "" unless a few-shot task is run with `--samples`.
-        unworded_sha256=questions_hash,  # Here "unworded" means without the drawn examples.
+        part_of=hash_without_selection,  # "" unless a few-shot task is run with `--samples`.
+        # Like a user's wording, the drawn examples change the prompts but not the questions.
+        unworded_sha256=hash_without_draw,
     )
 
 

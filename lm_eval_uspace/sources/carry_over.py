@@ -58,7 +58,9 @@ def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
         for path in samples
         if _is_sample_valid(path, earlier.run.settings, cell.run.settings, trace.item.kind)
     ]
-    all_samples_valid = len(valid_samples) == len(samples)
+    # If the folder of samples was deleted, both lists are empty, which must not count as valid.
+    has_samples_folder = (earlier.path / "samples").is_dir()
+    all_samples_valid = has_samples_folder and len(valid_samples) == len(samples)
 
     # Samples do not depend on the trace's answer, but scores and features do.
     valid_paths = list(valid_samples)
@@ -113,10 +115,8 @@ def _valid_scores(earlier: Cell, cell: Cell, *, all_samples_valid: bool) -> Iter
             # requires the same generation settings and the same set of items.
             is_valid = same_generation and earlier.items == cell.items
         elif score.cost["samples"]:
-            # Unchanged settings would draw the same samples. With changed settings, the samples
-            # must still be stored, so that they can be checked, and all of them must be valid.
-            can_check_samples = (earlier.path / "samples").is_dir()
-            is_valid = same_generation or (can_check_samples and all_samples_valid)
+            # Unchanged settings would draw the same samples, so the stored ones need no check.
+            is_valid = same_generation or all_samples_valid
         elif score.cost["passes"]:
             is_valid = True  # The passes read only the tokens, which are unchanged.
         else:

@@ -116,9 +116,9 @@ class LabelStore:
     def _ids_under_any_wording(self, cell: Cell, trace: Trace) -> set[str]:
         """Return the ids of the labels that match an answer by `gold_key`, in any wording.
 
-        For an answer to a built-in task, labels that were given in that same task are skipped.
-        Editing the task's prompt must invalidate them, but would not change their `gold_key`. While
-        the prompt is unchanged, `history` finds them by `label_key`.
+        For an answer to a built-in task, only the labels from other tasks are returned. Within one
+        built-in task, the system instruction is a part of the prompt, which `gold_key` ignores.
+        Labels from the same task must therefore match by `label_key`, which covers the prompt.
         """
         ids = set()
         for label_id in self._ids_by_gold_key.get(gold_key(cell, trace), ()):

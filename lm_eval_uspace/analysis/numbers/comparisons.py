@@ -183,14 +183,16 @@ def _why_no_difference(
     """
     if scope.lacks_many_answers:
         return describe_lacking_answers(scope.cells)
+    why_constant = _why_constant(scope, pair)
     if not series:
-        return _why_constant(scope, pair) or "no scored item has both scores"
+        # A score may happen to be constant as well. Only one of the two reasons is reported.
+        return why_constant or "no scored item has both scores"
 
     # A mean over only some of the models or tasks must not stand for the whole scope.
     for name in pair.names:
         if name not in scope.scores:
             return f"not every model and task has {name}"
-    if why_constant := _why_constant(scope, pair):
+    if why_constant:
         return why_constant
     for cell, cell_series in series.items():
         cell_difference = cell_series.values[0]
@@ -276,13 +278,15 @@ def _recheck(
 def _with_truncated_lengths(cell: ScoredCell) -> ScoredCell:
     """Give each truncated answer of unknown length a length that ranks it above all known ones.
 
-    A truncated answer has used up the budget, so we take it to be among the longest.
+    A truncated answer has used up the budget, so we take it to be among the longest. The new
+    lengths apply both to the score `length` and to the length bins, which are made from that score.
     """
-    unknown = cell.truncated & np.isnan(cell.length)
+    lengths = cell.scores["length"]
+    unknown = cell.truncated & np.isnan(lengths)
     if not unknown.any():
         return cell
-    length = np.where(unknown, np.nanmax(cell.length, initial=0) + 1, cell.length)
-    return cell.with_scores(cell.scores | {"length": length})
+    above_longest = np.nanmax(lengths, initial=0) + 1
+    return cell.with_scores(cell.scores | {"length": np.where(unknown, above_longest, lengths)})
 
 
 def _worst_case_values(cell: ScoredCell, newly_scored: np.ndarray, recheck: _Recheck) -> Floats:

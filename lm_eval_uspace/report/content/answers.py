@@ -87,8 +87,8 @@ def answer_table(layout: ScopeLayout) -> Json:
 
     # A cell from a score table may have no answer texts.
     answers = [cell.answers[row] for cell, row in shown if cell.answers]
-    items = dict.fromkeys(answer.item for answer in answers)
-    question_by_item = {item: _question(item) for item in items}
+    distinct_items = dict.fromkeys(answer.item for answer in answers)
+    question_by_item = {item: _question(item) for item in distinct_items}
     # Different items can show the same question, for example if only their wording differs.
     questions = list(dict.fromkeys(question_by_item.values()))
     question_indexes = {question: index for index, question in enumerate(questions)}
@@ -188,8 +188,8 @@ def _cut_middle(text: str, limit: int) -> str:
 
 def _question(item: Item) -> _Question:
     return _Question(
-        # The background is any passage and earlier messages. `fit_spreadsheet_cell` removes control
-        # characters, and keeps only the end of a huge text.
+        # Start from the same text as the report's CSV files: the question with any passage and
+        # earlier messages, cleaned to fit a spreadsheet.
         text=fit_spreadsheet_cell(item.question_with_background),
         golds=item.readable_golds,
         has_main_gold=bool(item.gold),

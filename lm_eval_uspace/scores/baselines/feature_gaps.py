@@ -339,8 +339,9 @@ def _fold_by_ref(training: TrainingSet, to_score: list[TraceRef]) -> dict[TraceR
     groups = group_by(to_score, lambda ref: ref.item.identity if ref.item.question else ref)
     representatives = [group[0] for group in groups.values()]
     wrong = [training.get(ref) for ref in representatives]  # None if it is not trained on.
-    shuffle_keys = [ref.random_seed("fold") for ref in representatives]
-    group_folds = assign_folds(labels=wrong, draws=shuffle_keys)
+    # `random_seed` gives each trace a reproducible random number. Sorting by it shuffles them.
+    draws = [ref.random_seed("fold") for ref in representatives]
+    group_folds = assign_folds(labels=wrong, draws=draws)
     fold_by_ref = {}
     for group, fold in zip(groups.values(), group_folds, strict=True):
         for trace_ref in group:
@@ -354,5 +355,8 @@ def _cross_task_key(trace_ref: TraceRef) -> str:
     The text is the item's `background` (any earlier messages, passage and placed columns), followed
     by the question. Unlike `item.identity`, it leaves out the options. So a question also matches
     if one task asks it as multiple choice and the other does not.
+
+    Items without any such text all match each other, so none of them is trained on if the scored
+    task has one too.
     """
     return trace_ref.item.background + trace_ref.item.question

@@ -92,8 +92,9 @@ class ServerTraits:
         """
         uncontrolled = set(self.refused) | set(self.ignored)
         # The repetition penalty is sent under two names: `repetition_penalty`, and llama.cpp's
-        # `repeat_penalty`. We control the penalty if the server applies either of them.
-        if "repeat_penalty" not in uncontrolled:
+        # `repeat_penalty`. It is uncontrolled only if both names are.
+        both_names_uncontrolled = {"repetition_penalty", "repeat_penalty"} <= uncontrolled
+        if not both_names_uncontrolled:
             uncontrolled.discard("repetition_penalty")
         is_greedy = not sampling.temperature and "temperature" not in uncontrolled
         if is_greedy:

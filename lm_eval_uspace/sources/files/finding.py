@@ -52,9 +52,10 @@ class ImportOptions:
     rating: str | None
     """The field that holds each answer's rating, if any."""
     stored_systems: Sequence[str]
-    """The `system` setting of each run that was imported earlier.
+    """The system instructions of the runs that were imported earlier.
 
-    With these, a new answer that has such a run's system instruction can be added to that run.
+    A system message that few requests share can be mistaken for a part of their questions. These
+    are known to be instructions, so importing a few more answers later adds them to the right run.
     """
 
 
