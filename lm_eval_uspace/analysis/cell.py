@@ -291,13 +291,16 @@ class ScoredCell:
     def aligned_column(self, score: str, *, controlled: bool) -> Floats | None:
         """Return a fitted score's aligned values, or None if the score has none.
 
-        Each cross-validation fold is scored by a different fit, which can shift all the values of
-        that fold up or down. The *aligned* values have these shifts removed. They are computed only
-        for a score that is near chance, because the shifts hardly affect a better score's metrics.
+        Each cross-validation fold is scored by a different fit. One fit may give higher values than
+        the others, to all answers or only to the long ones, say. The *aligned* values have such
+        differences removed. They are computed only for a score that is near chance, because the
+        differences hardly affect a better score's metrics.
 
         Args:
             score: The score's name.
-            controlled: Whether to return the values for length-controlled metrics or for raw ones.
+            controlled: If False, the folds agree on average, which is enough for a raw metric. If
+                True, they agree among answers of similar length, as a length-controlled metric
+                needs.
         """
         column = columns.aligned_column(score, controlled=controlled)
         # The column exists but is empty if only other cells of the table have aligned values.
@@ -401,9 +404,9 @@ class ScoredCell:
     def is_nearly_fully_graded(self) -> bool:
         """Whether `acc_all` and `auroc_all`, which count failed answers as wrong, are defined.
 
-        They need a verdict on every complete answer, even an unsampled one. The exception is a
-        small share of undecided answers, because a string rule leaves some in most large runs. The
-        two metrics skip those answers.
+        They need a verdict on every complete answer, even an unsampled one. But a string rule
+        leaves some answers undecided in most large runs. The two metrics skip these as if they were
+        missing, provided that their share is within the limit for missing answers.
         """
         all_ungraded_are_undecided = self.undecided[self._ungraded].all()
         has_few_undecided = self.undecided.sum() <= MAX_MISSING_SHARE * len(self.rows)

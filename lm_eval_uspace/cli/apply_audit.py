@@ -13,11 +13,15 @@ Failed and undecided answers count as wrong.
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from lm_eval_uspace.analysis.audit import Decisions, GateAudit, count_unchecked
-from lm_eval_uspace.analysis.cell import describe_how_to_complete, describe_lacking_answers
+from lm_eval_uspace.analysis.cell import (
+    ScoredCell,
+    describe_how_to_complete,
+    describe_lacking_answers,
+)
 from lm_eval_uspace.analysis.gate import Gate
 from lm_eval_uspace.report.content.document import ReportTable, TableEntry
 from lm_eval_uspace.report.write.text import terminal_table, wrap_for_terminal
@@ -79,23 +83,35 @@ def print_audit(gate: Gate, all_decisions: Decisions) -> bool:
         print_safely(wrap_for_terminal("The gate keeps none of these answers, so it has failed."))
         return True
 
+    if not overall.tested:
+        has_grading_begun = any(cell.n_scored for cell in cells)
+        if may_be_biased and has_grading_begun:
+            _print_lacking_answers(cells)
+        else:
+            print_safely(
+                wrap_for_terminal("No kept answer has a label, so the risk is not checked.")
+            )
+        return False
+
     # In the best case, every unchecked answer is kept and right, which adds no errors. If the risk
     # is broken even then, a bias in the sample does not matter.
     best_case = replace(overall, tested=overall.tested + unchecked)
-    is_inconclusive = may_be_biased and not best_case.exceeds_risk(risk)
-    has_scored_answers = any(cell.n_scored for cell in cells)
-    has_tested_answers = overall.tested > 0  # A failed answer can be tested, but is not scored.
-    # If there are neither, `_risk_sentences` simply says that no kept answer has a label.
-    if is_inconclusive and (has_scored_answers or has_tested_answers):
-        why = (
-            f"The risk cannot be checked: {describe_lacking_answers(cells)}. "
-            f"{describe_how_to_complete(cells)}"
-        )
-        print_safely(wrap_for_terminal(why))
+    if may_be_biased and not best_case.exceeds_risk(risk):
+        _print_lacking_answers(cells)
         return False
+
     for sentence in _risk_sentences(overall, by_task, risk):
         print_safely(wrap_for_terminal(sentence))
     return overall.exceeds_risk(risk)
+
+
+def _print_lacking_answers(cells: Sequence[ScoredCell]) -> None:
+    """Print which answers are needed before the risk can be checked, and how to supply them."""
+    message = (
+        f"The risk cannot be checked: {describe_lacking_answers(cells)}. "
+        f"{describe_how_to_complete(cells)}"
+    )
+    print_safely(wrap_for_terminal(message))
 
 
 def _reason_sentences(decisions: Decisions) -> Iterator[str]:
@@ -128,9 +144,7 @@ def _audit_table(audits: dict[str, GateAudit], *, show_error_rates: bool) -> Rep
 def _risk_sentences(
     overall: GateAudit, by_task: dict[str, GateAudit], risk: float
 ) -> Iterator[str]:
-    if not overall.tested:
-        yield "No kept answer has a label, so the risk is not checked."
-        return
+    """Say whether the risk holds, is broken or is not contradicted, and which tasks break it."""
     stated_risk = percent_with_symbol(risk)
     evidence = f"{overall.errors:,} of {overall.tested:,} kept answers are wrong"
     if overall.exceeds_risk(risk):

@@ -129,15 +129,13 @@ def label_key(cell: Cell, trace: Trace) -> str:
 
 
 def _built_in_instructions(cell: Cell, item: Item) -> str:
-    """Return a text that changes with a built-in task's instructions, but not with the seed.
-
-    A zero-shot prompt is such a text. A few-shot prompt is not, since each seed draws its own
-    examples. A hash of the task's config, prompt options and data is then used instead.
-    """
-    # Despite the field's name, a built-in task's hash includes the instructions. It leaves out only
-    # which examples were drawn, and is "" for a zero-shot task.
-    few_shot_task_hash = cell.items.unworded_sha256
-    return few_shot_task_hash or item.prompt
+    """Return a text that changes with a built-in task's instructions, but not with the seed."""
+    # For a built-in task, "unworded" means only "without the few-shot examples that were drawn".
+    hash_without_examples = cell.items.unworded_sha256  # "" if the task is zero-shot.
+    if hash_without_examples:
+        # A few-shot prompt would not do, since each seed draws its own examples.
+        return hash_without_examples
+    return item.prompt
 
 
 def gold_key(cell: Cell, trace: Trace) -> str:
@@ -183,8 +181,10 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
         is_task_item_without_system = has_task and not message_system
         if item.has_lost_messages or is_task_item_without_system:
             possibilities += sent_systems
-    # The run and the item can each have a system text. `dict.fromkeys` keeps one if they are equal.
-    system = " ".join(dict.fromkeys(text for text in (run_system, message_system) if text))
+    system_texts = [run_system] if run_system else []
+    if message_system and message_system != run_system:
+        system_texts.append(message_system)
+    system = " ".join(system_texts)
 
     wording = cell.items.wording
     # Each entry is a pair of a kind of question and a wording that was used for that kind.
@@ -208,8 +208,8 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
 def _matches_task_wording(sent_wordings: list[str], item: Item, user_wording: str) -> bool:
     """Return whether saved requests were worded as their task would have worded them.
 
-    The requests must include the item's own wording. They may also have certain other wordings,
-    because one task can mix short and yes-or-no questions, and questions with and without passages.
+    `sent_wordings` must include this item's wording. It also covers the task's other items, which
+    the task may word differently: some may have a passage, or be yes-or-no questions.
 
     Args:
         sent_wordings: The distinct wordings of the requests for items of this item's kind.
@@ -221,14 +221,13 @@ def _matches_task_wording(sent_wordings: list[str], item: Item, user_wording: st
         return False
 
     if user_wording:
-        allowed = [user_wording]
+        task_wordings = [user_wording]
     else:
-        # Both wordings belong to the kind "short", but are allowed for every kind. Do not make this
-        # list depend on the kind or add to it, since that would change stored keys.
-        allowed = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
-    allowed_with_passage = [prompts.with_passage_field(wording) for wording in allowed]
-    other_wordings = set(sent_wordings) - {wording_for_item}
-    return other_wordings <= {*allowed, *allowed_with_passage}
+        # Stored keys depend on this exact list. Do not extend it, even for choice or math items.
+        task_wordings = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
+    with_passage = [prompts.with_passage_field(wording) for wording in task_wordings]
+    expected = {wording_for_item, *task_wordings, *with_passage}
+    return all(wording in expected for wording in sent_wordings)
 
 
 def _system_message(item: Item) -> str:

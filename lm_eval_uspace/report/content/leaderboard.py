@@ -23,7 +23,7 @@ from lm_eval_uspace.analysis.numbers.estimates import (
 )
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.read.leaderboard import LeaderboardResult
-from lm_eval_uspace.analysis.table import RunFacts
+from lm_eval_uspace.data.item import ItemSet
 from lm_eval_uspace.report.content.document import ReportTable, Section, TableEntry, interval_entry
 from lm_eval_uspace.report.content.topic import Topic
 from lm_eval_uspace.store.settings import RunSettings
@@ -212,13 +212,14 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
 
     our_shots = our_prompt = our_generation = our_grading = _NOT_RECORDED
     if scope.run_folder_cells:  # This list is empty if our answers came from a score table.
-        first_seed = scope.run_folder_cells[0]  # Its settings are shown for all seeds.
-        run_facts = first_seed.run_facts
-        our_shots = _our_shots(run_facts)
-        our_prompt = _our_prompt(run_facts)
-        our_generation = _our_generation(run_facts.run.settings)
-        rule = first_seed.cell.info.rule_in_use
-        our_grading = f"the {rule} rule, on the answer without its thinking"
+        # The first seed stands for all seeds.
+        answers, run_facts = scope.run_folder_cells[0]
+        item_set = run_facts.cell.items
+        settings = run_facts.run.settings
+        our_shots = _our_shots(item_set, settings)
+        our_prompt = _our_prompt(item_set, settings)
+        our_generation = _our_generation(settings)
+        our_grading = f"the {answers.info.rule_in_use} rule, on the answer without its thinking"
     return [
         ("Model", builtin.model, scope.model),
         ("Shots", builtin_shots, our_shots),
@@ -235,28 +236,25 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
     ]
 
 
-def _our_shots(run_facts: RunFacts) -> str:
+def _our_shots(item_set: ItemSet, settings: RunSettings) -> str:
     """Return the number of few-shot examples in our prompts, as a table entry."""
-    items = run_facts.cell.items
-    if items.is_builtin:
-        # `items.source` describes where the items came from. It ends like "triviaqa, 5-shot",
+    if item_set.is_builtin:
+        # `item_set.source` describes where the items came from. It ends like "triviaqa, 5-shot",
         # unless the answers were imported from a log.
-        match = re.search(r", (\d+)-shot$", items.source)
+        match = re.search(r", (\d+)-shot$", item_set.source)
         return match[1] if match else _NOT_RECORDED
-    if run_facts.run.settings.imported_from:
+    if settings.imported_from:
         return _NOT_RECORDED
     return "0"  # Our own tasks refuse few-shot examples.
 
 
-def _our_prompt(run_facts: RunFacts) -> str:
+def _our_prompt(item_set: ItemSet, settings: RunSettings) -> str:
     """Say whose wording our prompts have, and whether the run added an instruction."""
-    items = run_facts.cell.items
-    settings = run_facts.run.settings
-    if items.is_builtin:
+    if item_set.is_builtin:
         prompt = "lm-eval's"
     elif settings.imported_from:
         prompt = "that of the imported answers"
-    elif items.wording:
+    elif item_set.wording:
         prompt = "your own wording"
     else:
         prompt = "the paper's"

@@ -89,18 +89,18 @@ def _method_name(method: str) -> str:
 def _majority_sentences(scope: Scope, results: VoteResults) -> Iterator[str]:
     """Compare the majority with a single answer, on the items that have `results.k` answers."""
     majority = results.accuracy[MAJORITY, results.k]
-    gain = results.gains[results.k]
-    # `results.accuracy[MAJORITY, 1]` would not do, since it can include items with fewer answers.
-    single_accuracy = majority.value - gain.value
     item_ids: set[str] = set()
     for cell in scope.cells:
         item_ids.update(cell.matched_ids)
     n_items_used = majority.n
     if n_items_used < len(item_ids):
         yield (
-            f"This is on the {n_items_used:,} items that have {results.k} answers or more, "
-            "each of which has been through grading."
+            f"This is on the {n_items_used:,} items that have {results.k} answers or more. "
+            "Items that await a judge or a label, or lie outside a labelled sample, are left out."
         )
+    gain = results.gains[results.k]
+    # `results.accuracy[MAJORITY, 1]` would not do, since it can include items with fewer answers.
+    single_accuracy = majority.value - gain.value
     yield (
         f"One answer is right on {percent(single_accuracy)}%, "
         f"and the majority of {results.k} on {percent(majority.value)}%. "
@@ -165,7 +165,8 @@ def _vote_tables(scope: Scope, results: VoteResults) -> Iterator[ReportTable]:
         rows.append([_method_name(method), *accuracies])
     # The gains start at k = 2, so their row has a blank under k = 1.
     gains = [interval_entry(gain, signed=True) for gain in results.gains.values()]
-    rows.insert(1, ["Majority's gain over one answer", "", *gains])  # Row 0 is the majority.
+    gains_row: list[TableEntry | str] = ["Majority's gain over one answer", "", *gains]
+    rows.insert(1, gains_row)  # It goes below the majority, which is the first method.
     costs = [f"{results.tokens[k]:,.0f}" for k in group_sizes]
     rows.append([f"Cost of a group, in {_cost_unit(scope)}", *costs])
     rows.append(["Items"] + [f"{results.accuracy[MAJORITY, k].n:,}" for k in group_sizes])
@@ -234,7 +235,8 @@ def _within_summary(all_aurocs: Mapping[Scope, dict[str, Interval]]) -> Iterator
 
     `ranked_scores` decides which scores lead. It puts U-Lens first, and does not include length.
     """
-    for name in ["length", *ranked_scores(list(all_aurocs))[:_MOST_SUMMARISED]]:
+    leading_scores = ranked_scores(list(all_aurocs))[:_MOST_SUMMARISED]
+    for name in ["length", *leading_scores]:
         scopes = [scope for scope, aurocs in all_aurocs.items() if name in aurocs]
         within = median_and_range([all_aurocs[scope][name].value for scope in scopes])
         across = median_and_range([scope.estimate(name, "auroc").value for scope in scopes])

@@ -41,8 +41,12 @@ _MAX_WIDELY_SHARED_VALUES = 20
 Few people compare so many instructions.
 """
 
-_MAX_ITEMS_SHARING_PASSAGE = MAX_REQUEST_VALUES
-"""If all system messages are equal, they may hold a passage only for up to this many items."""
+_MAX_RETRIED_ITEMS = 4
+"""The most items for which one shared system message is taken for a retry of an earlier run.
+
+A user may resend a few failed requests that all have the same passage. Their system message then
+looks like a new instruction, although the answers belong to the earlier run.
+"""
 
 _ALL_FILES: Final = None
 """In a dict with an entry for each file, the key of the entry for all files together."""
@@ -236,12 +240,9 @@ class _RequestSorter:
     ) -> None:
         """Decide whether the only unclassified system message is an instruction or has a passage.
 
-        The message is treated as an instruction, with one exception. The user may have repeated a
-        few failed requests of an earlier run, and these requests may happen to share a passage. We
-        assume this case if the message matches the earlier run's frame, and if `n_items`, the
-        number of items that were sent with the message, is small.
-
-        The result is saved in `_frames` or in `_instructions`.
+        The message has a passage if it looks like a retry: it matches an earlier run's frame, and
+        `n_items`, the number of items that were sent with it, is small. That frame is then saved in
+        `_frames`. Otherwise the message is added to `_instructions`.
         """
         for stored_system in stored_systems:
             # A run with passages stores only its frame's name, which has the lengths and a hash of
@@ -251,7 +252,7 @@ class _RequestSorter:
             if not frame:
                 continue
             # A frame without any text fits every message, so it is accepted only for a single item.
-            max_items = _MAX_ITEMS_SHARING_PASSAGE if frame.before or frame.after else 1
+            max_items = _MAX_RETRIED_ITEMS if frame.before or frame.after else 1
             if n_items <= max_items:
                 self._frames[_ALL_FILES] = frame
                 return
@@ -322,8 +323,8 @@ def without_question_settings(values: Json) -> Json:
 
     Integers become floats, so that a temperature of 1 and one of 1.0 give the same hash.
     """
-    shared = {key: value for key, value in values.items() if key not in _QUESTION_KEYS}
-    for key, value in shared.items():
+    run_values = {key: value for key, value in values.items() if key not in _QUESTION_KEYS}
+    for key, value in run_values.items():
         if isinstance(value, int):  # The only Boolean setting, "earlier turns", was dropped above.
-            shared[key] = float(value)
-    return shared
+            run_values[key] = float(value)
+    return run_values
