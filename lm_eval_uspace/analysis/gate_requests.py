@@ -84,6 +84,7 @@ def answer_values(origin: AnswerOrigin, item: Item | None) -> dict[str, list]:
     item_system = _system_text(item.history) if item else None
     if item and item_system is not None:
         instruction = _run_instruction(values.get(SYSTEM, [None]), item_system)
+        # This puts the instruction before the item's own system message, unless they are equal.
         sent_messages = chat_messages(instruction, item.messages)
         values[SYSTEM] = [_system_text(sent_messages)]
     return values
@@ -93,14 +94,15 @@ def _run_instruction(run_systems: list[str | None], item_system: str) -> str | N
     """Return the system instruction that a run gives to all its items, or None if it has none.
 
     Args:
-        run_systems: The run's values under `SYSTEM`.
+        run_systems: The run's values under `SYSTEM`. They are its instruction (or None), its
+            items' own system messages, or the name of the frame that those messages share.
         item_system: The system message that one of the run's items has of its own.
     """
     if len(run_systems) > 1:
         return None  # A run has at most one instruction, so these are its items' own messages.
     (run_system,) = run_systems
     if _fits_frame(item_system, frame_name=run_system):
-        return None  # The value is the name of the frame around the items' passages.
+        return None  # The value is a frame's name, and not a text that was sent.
     return run_system
 
 
@@ -163,8 +165,9 @@ def with_frames(values: RequestValues, labelled: RequestValues) -> dict[str, lis
     framed = dict(values)
     if SYSTEM not in framed:
         return framed
-    for name in labelled.get(SYSTEM, ()):  # Nothing fits an entry that is not a frame's name.
-        framed[SYSTEM] = [name if _fits_frame(text, name) else text for text in framed[SYSTEM]]
+    # An entry is a frame's name, a plain message or None. Only a frame's name can replace a text.
+    for entry in labelled.get(SYSTEM, ()):
+        framed[SYSTEM] = [entry if _fits_frame(text, entry) else text for text in framed[SYSTEM]]
     return framed
 
 
@@ -214,7 +217,8 @@ def live_values(body: Json) -> dict[str, list]:
 def comparable_with_live(labelled: RequestValues, settings: RunSettings) -> dict[str, list]:
     """Return the labelled requests' values, in the form to compare with `live_values`."""
     values = dict(labelled)
-    # A log that saved only each request's messages leaves the further fields unknown.
+    # A whole request always gives this key a value, even if only {}. The key is absent if a log
+    # saved nothing but each request's messages.
     has_whole_requests = _FURTHER_FIELDS in values
     if settings.imported_from and has_whole_requests:
         # If a whole request omits a setting, we know that the server's default was used.

@@ -105,9 +105,9 @@ def _check_file(questions: QuestionTable, rows_with_items: list[tuple[Row, Item]
         )
         return
     _refuse_letters_without_options(table, rows_with_items)
-    # The name `answer_text` says that the column holds the right option's text, and the position
-    # columns say that it holds the option's number. Any other name, such as `answer`, is ambiguous.
-    if questions.answer_column not in ("answer_text", *_POSITION_COLUMNS):
+    # A column named `answer`, for example, could hold the right option's text or its position.
+    is_column_name_ambiguous = questions.answer_column not in ("answer_text", *_POSITION_COLUMNS)
+    if is_column_name_ambiguous:
         _refuse_possible_positions(table, questions.answer_column, rows_with_items)
     warn_about_rows(questions, rows_with_items)
     questions.warn_about_columns()
@@ -297,8 +297,8 @@ def _refuse_possible_positions(
             continue
         answer = _read_golds(row, column)[0]  # A multiple-choice row has exactly one.
         if answer not in item.options:
-            # This answer names its option in another way, such as by the letter B. One such answer
-            # is taken as proof that the column does not hold positions.
+            # `_read_item` has already refused any answer that fits no option, so this answer names
+            # its option in another way, such as by the label B. The column thus holds no positions.
             return
         lines.append(row.line)
         answers_with_options.append((answer, item.options))

@@ -79,18 +79,18 @@ def check_grading_is_stored(
             here, and `--grading labels` needs at least one label.
         others: Further metrics that `--grading` may name, such as those of lm-eval's logs.
     """
-    rule, _ = split_grading(asked)
-    requested = LABELS if asked == LABELS else rule
+    if not asked:
+        return
+    requested = asked.removesuffix(f"+{LABELS}")  # "judge+labels" works without any labels.
     if requested in (JUDGE, LABELS) and requested not in store.rules:
         option = "--rule judge" if requested == JUDGE else "--labels FILE"
         raise UspaceError(
             f"No verdict of {requested} is stored. First run `uspace grade FOLDER {option}`."
         )
-    if asked:
-        cell_rules = []  # `Grader.rules` omits the judge, which can grade any task.
-        for cell in cells:
-            cell_rules.extend(Grader([cell], store).rules)
-        check_grading(asked, [*cell_rules, *others, JUDGE])
+    cell_rules = []  # `Grader.rules` omits the judge, which can grade any task.
+    for cell in cells:
+        cell_rules.extend(Grader([cell], store).rules)
+    check_grading(asked, [*cell_rules, *others, JUDGE])
 
 
 def open_cell(run: Run, task: TaskItems, seed: int) -> Cell:
@@ -287,7 +287,8 @@ class Grader:
     def save(self, rule: str, cell: Cell, trace: Trace, verdict: Verdict) -> None:
         """Store a rule's verdict, with the rule's version."""
         record = {name: getattr(verdict, name) for name in _STORED_FIELDS}
-        if verdict.status == UNGRADED:  # `_stored_verdict` cannot always infer this status.
+        if verdict.status == UNGRADED:
+            # Without this key, a verdict that has no prediction would be read back as `no_answer`.
             record["status"] = UNGRADED
         record["version"] = _rule_version(rule)
         self.store.save(rule, cell, trace, record)
@@ -352,15 +353,13 @@ def _stored_verdict(record: Json) -> Verdict:
     # A string rule gives the same verdict in every run, so its origin is not worth naming.
     if is_from_another_run and is_from_judge_or_label:
         reason += f", as stored in {record['folder']}"
-    # If `prediction` and `correct` are both None, the rule found no answer in the text, unless
-    # `Grader.save` stored a different status.
-    fallback_status = record.get("status", "no_answer")
     return Verdict(
         prediction=record.get("prediction"),
         correct=record["correct"],
         reason=reason,
         by=record.get("by", ""),
-        status_if_ungraded=fallback_status,
+        # This field becomes the status only if `prediction` and `correct` are both None.
+        status_if_ungraded=record.get("status", "no_answer"),
     )
 
 

@@ -142,8 +142,8 @@ class UspaceLM(LM):
                 "The uspace tasks do not support --apply_chat_template NAME. Drop the name, and "
                 "give chat_template_args: {chat_template: NAME} in a profile."
             )
-        # Reject an unknown grading rule. While recording, `evaluate_recording` has done so already.
-        # Do not repeat it then: its check also allows the built-in tasks' metrics as rules.
+        # While recording, `evaluate_recording` has already checked the grading rule. That rule may
+        # be a metric of a built-in task in the same evaluation, which this check would reject.
         if not self._is_recording:
             for grading in {request.task.grading for request in requests}:
                 check_grading(grading)
@@ -292,11 +292,16 @@ class UspaceLM(LM):
         return replace(self.source.setup(settings), form="messages" if is_chat else "task")
 
     def why_not_recordable(self, gen_kwargs: Json) -> str | None:
-        """Return None if a built-in task with these settings can be recorded, and otherwise raise.
+        """Return why a built-in task with these settings must run unrecorded, or None.
 
-        `UspaceHF` overrides this method to return the reason instead of raising, because it can run
-        such a task unrecorded. A server cannot.
+        Only `UspaceHF`, which overrides this method, can run a task unrecorded. On a server, a task
+        is either recorded or refused.
         """
+        self._refuse_unsupported_settings(gen_kwargs)
+        return None
+
+    def _refuse_unsupported_settings(self, gen_kwargs: Json) -> None:
+        """Raise an error if a built-in task has a generation setting that a server is not sent."""
         settings = normalize_gen_kwargs(gen_kwargs, LM_EVAL_BUDGET)
         unsupported = set(settings) - set(SUPPORTED_SETTINGS)
         if unsupported:
@@ -305,7 +310,10 @@ class UspaceLM(LM):
                 f"A task cannot run on uspace-{self.source_name}: its generation setting "
                 f"{first_unsupported} is not sent to a server. Use uspace-hf for it."
             )
-        return None
+
+    def rank_options(self, task: BuiltinTaskRecording) -> list[Any]:
+        """Answer a multiple-choice task. Only subclasses with local weights support this."""
+        return self._refuse_requests(task)
 
     def _refuse_requests(self, _requests: Any) -> list[Any]:
         """Raise the error for requests that only a model with local weights can answer."""
@@ -317,8 +325,8 @@ class UspaceLM(LM):
             "text. Run this task with uspace-hf, or choose its generative version."
         )
 
-    # The subclasses with local weights override these four methods.
-    rank_options = _refuse_requests
+    # lm-eval requires these three methods of every model. Subclasses with local weights override
+    # them.
     loglikelihood = _refuse_requests
     loglikelihood_rolling = _refuse_requests
     generate_until = _refuse_requests

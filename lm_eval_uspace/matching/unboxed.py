@@ -63,19 +63,16 @@ _MODIFIER = re.compile(
 _PUNCTUATION = ".,;:!?"
 # The CJK (Chinese, Japanese, Korean) scripts, and the wide forms that are used with them.
 _CJK = r"\u3000-\ud7af\uff00-\uffef"
-# A token is a word, or the punctuation mark at its end: "is 3.5." gives "is", "3.5" and ".".
-# The careful rule has already replaced no-break and thin spaces with ASCII spaces.
+_WORD_CHARACTER = rf"[^\s{_CJK}]"
+_WORD_END = (
+    r"(?:\Z"  # The end of the text.
+    r"|[\x00-\x20]"  # An ASCII space or control character, such as a line break.
+    r"|[\u3000-\U0010ffff])"  # A CJK character, or any later one, such as most emoji.
+)
+# Splits "is 3.5." into "is", "3.5" and ".".
 _TOKEN = re.compile(
-    rf"""
-    [^\s{_CJK}]+?                # Take characters until all that is left of the word is
-    (?= [{_PUNCTUATION}]?        # at most one punctuation mark. The word ends at:
-        (?: \Z                   # - the end of the text,
-          | [\x00-\x20]          # - an ASCII space or control character, such as a line break,
-          | [\u3000-\U0010ffff]  # - or a character from U+3000 on: CJK, and also most emoji.
-        )
-    )
-    """,
-    re.VERBOSE,
+    rf"[{_PUNCTUATION}](?={_WORD_END})"  # The punctuation mark that ends a word: ".".
+    rf"|{_WORD_CHARACTER}+?(?=[{_PUNCTUATION}]?{_WORD_END})"  # A word without that mark: "3.5".
 )
 # Letters that belong to maths: a LaTeX command such as \frac or \text{cm}, or a name such as sqrt.
 _MATH_NAME = re.compile(r"\\[A-Za-z]+(?:\{[a-z ]+\})?|sqrt|pi|sin|cos|tan|log|ln|exp")
@@ -124,9 +121,9 @@ def _with_digits(text: str) -> str:
     """
     cue = _ANSWER_CUE.search(text)
     cue_end = cue.end() if cue else len(text)
-    before_cue = cjk_numbers.with_scales_as_digits(text[:cue_end])  # Converts only 3만.
+    up_to_cue = cjk_numbers.with_scales_as_digits(text[:cue_end])  # Converts only 3만.
     after_cue = cjk_numbers.with_numerals_as_digits(text[cue_end:])  # Converts 3만 and 三万.
-    return before_cue + after_cue
+    return up_to_cue + after_cue
 
 
 def _may_be_result(text: str, span: Span) -> bool:

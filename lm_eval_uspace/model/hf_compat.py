@@ -69,8 +69,8 @@ def _think_budget_settings(
 ) -> Json:
     """Return the `think_budget` and the text that is forced when it is reached, or {} for none."""
     think_budget = task_settings.get("think_budget", spec.options.think_budget)
-    # This formatter builds no prompt. It serves only to look up the white space that the
-    # tokenizer's chat template puts around the marker.
+    # `think_budget_fields` looks up the white space around the marker in the tokenizer's chat
+    # template, if there is one. Unlike "template", the format "task" also works if there is none.
     formatter = ChatFormatter(spec.tokenizer, format="task")
     return think_budget_fields(think_budget, formatter, marker)
 
@@ -143,9 +143,15 @@ def _marker_with_template(chat: ChatFormatter, spec: ModelSpec) -> ThinkingMarke
         return _detect_marker(chat, spec, thinks=spec.options.thinking)
     # With a switch, the prompt that `hf` renders decides, whatever a profile says.
     if not _is_switched_on(chat, switch):
-        return _detect_marker(chat, spec, thinks=False)
-    # Even with the switch on, a system instruction can turn thinking off. So infer it.
+        _check_model_does_not_think(chat, spec)
+        return None
+    # Even with the switch on, a system instruction can turn thinking off, so we read the prompt.
     return _detect_marker(chat, spec, thinks=None)
+
+
+def _check_model_does_not_think(chat: ChatFormatter, spec: ModelSpec) -> None:
+    """Raise an error if the model would think although its switch is off."""
+    detect_thinking(chat, replace(spec.options, thinking=False))
 
 
 def _detect_marker(
@@ -157,7 +163,7 @@ def _detect_marker(
         thinks: Whether the model thinks, or None to infer that from `chat`.
 
     Raises:
-        UspaceError: If the template contradicts `thinks`, or leaves the answer unclear.
+        UspaceError: If the template contradicts `thinks`, or does not show if the model thinks.
     """
     _, marker = detect_thinking(chat, replace(spec.options, thinking=thinks))
     return marker

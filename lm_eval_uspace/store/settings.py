@@ -12,10 +12,10 @@ Each field is annotated with a `Setting` (see `schema.py`), whose arguments are,
   - By default, it is named in messages, and in a tag if the tag needs it to tell the runs apart.
   - `MAIN`: it is always named in both messages and tags.
   - `DERIVED`: it mostly follows from another field, so it is named only if nothing else differs.
-- `gate`: when a gate requires a new answer to have the same value as the run that the gate was made
-  from. The default is always.
+- `gate`: when a gate requires the field to be equal in a new answer and in the run that the gate
+  was made from. By default, it always does.
   - `NEVER`: the value may differ.
-  - `WITHIN_A_SOURCE`: only if both have the same source. Any two servers count as one source.
+  - `WITHIN_A_SOURCE`: only if the two have the same source. Any two servers count as one source.
   - `ACROSS_SOURCES`: only if their sources differ, as with a server and local weights.
   - `IF_LENS_MATTERS`: only if the gate's score needs the basis, or the run was steered.
 - `is_limit`: the field only decides where an answer or its thinking ends.
@@ -292,10 +292,7 @@ class RunSettings(SettingsModel):
     marker: Annotated[ThinkingMarker | None, NestedSettings()] = None
     """What ends the thinking. None if the model does not think, or without local weights."""
     basis: Annotated[BasisSettings | None, NestedSettings(gate=GateCheck.IF_LENS_MATTERS)] = None
-    """How the basis is made, or `NO_BASIS` if the run has none.
-
-    It is None only in a multiple-choice run. `has_basis` is False in both cases.
-    """
+    """How the basis is made. `NO_BASIS` if there is none, but None in a multiple-choice run."""
     reading: Annotated[ReadingSettings | None, NestedSettings(is_inline=True)] = None
     """Set only for imported answers that were not replayed. Their `generation` is None."""
     request: Annotated[RequestSettings | None, NestedSettings(gate=GateCheck.NEVER)] = None

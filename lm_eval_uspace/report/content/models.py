@@ -64,6 +64,8 @@ _ANSWER_METRICS = {
 _SCORE_METRICS = ("auroc", "auroc_lc", BALANCED_AUROC)
 # With fewer shared items, a bootstrap interval is far too narrow.
 _FEWEST_ITEMS = 10
+# The unit of length of a user's score table that does not name one, such as "tokens".
+_UNSTATED_UNIT = ""
 
 
 def _side_by_side_section(analysis: Analysis) -> Section:
@@ -106,8 +108,7 @@ def _paired_section(analysis: Analysis) -> Section:
     for task in comparison.gaps:
         tables.append(_answers_table(comparison, task, all_answers=all_answers_title(cells)))
         tables.append(_scores_table(comparison, task, analysis.show))
-    # With several tasks, the last key of `gaps` stands for the mean over tasks. Reversing the keys
-    # puts the paragraph on that mean first.
+    # With several tasks, `gaps` ends with the mean over tasks, whose paragraph should come first.
     sentences = {task: _sentences(comparison, task) for task in reversed(comparison.gaps)}
     return Section(
         "How do the two runs differ?",
@@ -176,13 +177,12 @@ def _length_sentence(comparison: ModelComparison, task: str) -> str:
     if gap is None:
         return "Their lengths cannot be compared, since some are in tokens and some in characters."
     sentence = f"A minus B in mean length is {_gap_entry(gap, scale=1)}"
-    # For example, this is {"tokens", ""} if A is a run, and B is a user's score table that does not
-    # state its unit.
     units_of_both_models = comparison.length_units[task]
-    known_units = [unit for unit in units_of_both_models if unit != ""]
-    score_table_lacks_unit = "" in units_of_both_models
-    if known_units and score_table_lacks_unit:
-        return f"{sentence}, if the table's lengths are in {known_units[0]} too."
+    stated_units = units_of_both_models - {_UNSTATED_UNIT}
+    if stated_units and _UNSTATED_UNIT in units_of_both_models:
+        # The gap assumes that a user's score table has the same unit as the other lengths.
+        stated_unit = next(iter(stated_units))
+        return f"{sentence}, if the table's lengths are in {stated_unit} too."
     return f"{sentence}."
 
 

@@ -172,7 +172,8 @@ class GapStates:
             for positive, negative in INSTRUCTION_PAIRS.values():
                 gaps.append(states_under(positive) - states_under(negative))
         ordinary_states = states_under("")
-        return list(np.stack([ordinary_states, *gaps], axis=2))
+        states = np.stack([ordinary_states, *gaps], axis=2)  # [traces, layers, 1 or 4, d]
+        return list(states)
 
     def _replay(self, runner: ModelRunner, traces: Sequence[Trace], instruction: str) -> Floats32:
         """Return the states [traces, layers, d] under one instruction.
@@ -218,11 +219,12 @@ class GapStates:
             # instruction goes right before the question, or at the start if `rfind` returns -1.
             position = max(0, item.prompt.rfind(item.question))
         text = f"{item.prompt[:position]}{instruction}\n\n{item.prompt[position:]}"
-        if item.messages:  # The item is a conversation, and `text` replaces its last message.
-            return prompt_encoder.encode(with_prompt(item, text))
-        # `prompt_encoder.encode` never cuts a conversation, but it may cut off the start of a long
-        # plain prompt, and with it the instruction. `chat.encode` cuts nothing.
-        return prompt_encoder.chat.encode(text)
+        if not item.messages:
+            # `prompt_encoder.encode` would cut off the start of a built-in task's prompt that
+            # leaves no room for the budget. That could remove the instruction, so we bypass it.
+            return prompt_encoder.chat.encode(text)
+        # The item is a conversation, which is never cut. `text` replaces its last message.
+        return prompt_encoder.encode(with_prompt(item, text))
 
 
 def _states_artifact(trace_ref: TraceRef) -> Artifact:
