@@ -280,7 +280,7 @@ class Gate:
             # JSON is deferred if the labelled ones were plain text, and the other way round.
             passed_other_checks = not math.isnan(decision.probability)
             if request is None and passed_other_checks:
-                reason = self.conditions.why_not_without_request(trace.answer)
+                reason = self.conditions.why_not_answer_format(trace.answer)
                 if reason:
                     decision = Decision(math.nan, reason)
             decisions.append(decision)

@@ -130,7 +130,7 @@ class GateConditions:
         item_without_id = conversation_item("", body["messages"])
         return reason or self._why_another_wording(item_without_id, imported_wordings=())
 
-    def why_not_without_request(self, answer: str) -> str | None:
+    def why_not_answer_format(self, answer: str) -> str | None:
         """Return why the gate does not apply to an answer whose request is unknown, or None.
 
         The answer's text reveals only one thing about the request: whether it asked for JSON.
