@@ -319,7 +319,7 @@ class Gate:
                 origin = AnswerOrigin(columns["model"])
         reason = None
         if origin:
-            reason = self.conditions.why_not(origin, item, reads_lens=self._uses_basis)
+            reason = self.conditions.why_not(origin, item, uses_basis=self._uses_basis)
         if request is not None:
             # This runs even if there is a reason already, so that a malformed request raises.
             request_reason = self.conditions.why_not_request(request)

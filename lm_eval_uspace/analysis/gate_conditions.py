@@ -77,13 +77,13 @@ class GateConditions:
         """The request settings of the labelled answers, from `settings` and `requests` together."""
         return gate_requests.run_values(self.run_settings, self.requests)
 
-    def why_not(self, origin: AnswerOrigin, item: Item | None, *, reads_lens: bool) -> str | None:
+    def why_not(self, origin: AnswerOrigin, item: Item | None, *, uses_basis: bool) -> str | None:
         """Return why the gate does not apply to an answer, or None if it applies.
 
         Args:
             origin: The model and settings that produced the answer, as far as known.
             item: The question that was answered, or None if it is unknown.
-            reads_lens: Whether the gate reads a score that depends on the basis and block.
+            uses_basis: Whether the gate reads a score that depends on the basis and block.
         """
         reason = self._why_another_model(origin)
         if reason:
@@ -91,7 +91,7 @@ class GateConditions:
         reason = self._why_other_settings(
             self._labelled_requests,
             gate_requests.answer_values(origin, item),
-            self._run_differences(origin.settings, reads_lens=reads_lens),
+            self._run_differences(origin.settings, uses_basis=uses_basis),
         )
         if reason:
             return reason
@@ -240,7 +240,7 @@ class GateConditions:
         return None
 
     def _run_differences(
-        self, settings: RunSettings | None, *, reads_lens: bool
+        self, settings: RunSettings | None, *, uses_basis: bool
     ) -> list[Difference]:
         """Return the differences from the labelled run's settings that the gate cannot accept."""
         labelled = self.run_settings
@@ -254,7 +254,7 @@ class GateConditions:
             GateCheck.ALWAYS,
             GateCheck.WITHIN_A_SOURCE if is_same_source else GateCheck.ACROSS_SOURCES,
         }
-        if reads_lens or labelled.is_steered:  # Under steering, the basis changes the answers.
+        if uses_basis or labelled.is_steered:  # Under steering, the basis changes the answers.
             checks.add(GateCheck.IF_LENS_MATTERS)
 
         # The model's system text is the run's instruction plus the item's own system message. If

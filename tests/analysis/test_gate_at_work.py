@@ -396,7 +396,7 @@ def test_a_gate_from_a_batch_without_its_requests_makes_up_no_wording(service, t
 )
 def test_a_models_name_may_lack_its_folder_but_not_have_another(name, is_same):
     promise = GateConditions("/ckpt/run1/final", None, [], "", [])
-    assert (promise.why_not(AnswerOrigin(name), None, reads_lens=False) is None) == is_same
+    assert (promise.why_not(AnswerOrigin(name), None, uses_basis=False) is None) == is_same
 
 
 @pytest.fixture
