@@ -18,7 +18,7 @@ from lm_eval_uspace.analysis.cell import (
     describe_lacking_answers,
 )
 from lm_eval_uspace.analysis.gate import Gate
-from lm_eval_uspace.analysis.gate_conditions import GateConditions, all_stop_strings, is_json
+from lm_eval_uspace.analysis.gate_conditions import GateConditions, all_stop_strings, is_json_object
 from lm_eval_uspace.analysis.gate_description import (
     condition_sentences,
     counting_sentences,
@@ -129,8 +129,8 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
     answer keeps its features, and counts as wrong if it has no prediction or is undecided.
     """
     features, wrong = [], []
-    items: list[tuple[str, str]] = []  # The (task, matched id) of each answer's question.
-    seeds = []
+    answer_questions: list[QuestionName] = []
+    answer_keys = []
     # A mask of each cell's rows to use, subsampled so that no task is overrepresented. If 50% of
     # one task is labelled and 10% of another, only a fifth of the first task's rows remain.
     counted_rows = counted_in_proportion(cells)
@@ -140,17 +140,19 @@ def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationDa
         features.append(cell_features[counted_rows[cell]])
         wrong.append(cell.wrong[counted_rows[cell]])
         for row in np.flatnonzero(counted_rows[cell]):
-            items.append(questions[row])
-            seeds.append(_distinct_seed(questions[row], cell.matched_ids[row], cell.seed))
-    return CalibrationData(np.concatenate(features), np.concatenate(wrong), items, seeds)
+            answer_questions.append(questions[row])
+            answer_keys.append(_answer_key(questions[row], cell.matched_ids[row], cell.seed))
+    return CalibrationData(
+        np.concatenate(features), np.concatenate(wrong), answer_questions, answer_keys
+    )
 
 
-def _distinct_seed(question: QuestionName, matched_id: str, seed: str) -> str:
-    """Return an answer's seed, with its matched id appended if its item repeats a question.
+def _answer_key(question: QuestionName, matched_id: str, seed: str) -> str:
+    """Return a key that tells an answer apart from the other answers to its question.
 
-    `calibrate` picks one random answer to each question by hashing the seeds, so they must differ
-    within a question. If the items q1 and q7 ask the same question, that question is named q1 and
-    has two answers under seed 0. These get "0" and "0 q7".
+    `calibrate` hashes these keys to pick one random answer to each question. The seed is normally
+    enough. But if the items q1 and q7 ask the same question, that question is named q1 and has two
+    answers under seed 0. These get the keys "0" and "0 q7".
     """
     return seed if matched_id == question.matched_id else f"{seed} {matched_id}"
 
@@ -218,7 +220,7 @@ def _conditions(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) 
         for answer in compress(cell.answers, cell.scored):
             wordings.update(_wordings(answer))
             thinks_values.add(answer.thinks)
-            is_json_values.add(is_json(answer.text))
+            is_json_values.add(is_json_object(answer.text))
             items.append(answer.item)
             if answer.ending:  # None if the trace has too little detail on its tokens.
                 endings.append(answer.ending)

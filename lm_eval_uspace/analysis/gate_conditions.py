@@ -123,7 +123,8 @@ class GateConditions:
             name = "steer" if settings.is_steered else "think_budget"
             return f"it was made under other settings: {name}"
 
-        # The *live* request is the new one, in `body`.
+        # The *live* request is the new one, in `body`. To compare with it, the labelled values get
+        # defaults for sampling options that were omitted, or lose those that the server ignores.
         labelled_values = gate_requests.comparable_with_live(self._labelled_requests, settings)
         live_values = gate_requests.live_values(body)
         reason = self._why_other_settings(labelled_values, live_values)
@@ -135,7 +136,7 @@ class GateConditions:
 
         The answer's text reveals only one thing about the request: whether it asked for JSON.
         """
-        if self.is_json is None or self.is_json == is_json(answer):
+        if self.is_json is None or self.is_json == is_json_object(answer):
             return None
         return f"it is {'no ' if self.is_json else ''}JSON, unlike the labelled answers"
 
@@ -232,7 +233,7 @@ class GateConditions:
         differs_beyond_turns = any(
             difference.path != (gate_requests.HISTORY,) for difference in differences
         )
-        # Earlier turns get a more specific phrase if they are the only difference.
+        # `differences` can be empty here, if the gate did not record whether there were any turns.
         if only_new_has_turns and not differs_beyond_turns:
             return "it answers a conversation, and the gate holds for single questions"
         if differences:
@@ -299,7 +300,7 @@ class GateConditions:
         return has_wording(item, gate_wordings)
 
 
-def is_json(answer: str) -> bool:
+def is_json_object(answer: str) -> bool:
     """Return whether an answer is a JSON object, as `response_format` makes it."""
     try:
         return isinstance(json.loads(answer), dict)
@@ -318,7 +319,7 @@ def all_stop_strings(settings: RunSettings) -> set[str]:
 def _thinks_and_marker(settings: RunSettings) -> tuple[bool | None, str | int | None]:
     """Return whether a run's model thinks, and its marker. None means: detect it in each answer."""
     if settings.reading:  # The run was made by `uspace import`.
-        thinks, marker = settings.reading.thinking
+        thinks, marker = settings.reading.thinking  # An import stores both in this one setting.
         return thinks, marker
     if isinstance(settings.engine, ServerSettings):
         return settings.engine.thinking, settings.engine.think_end_token

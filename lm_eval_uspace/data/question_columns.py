@@ -24,11 +24,10 @@ ColumnNames = Mapping[str, str | None]
 
 {"context": None} says that the questions are to be asked without any passage.
 """
-_ANSWER_COLUMNS = ("answer", "answer_text", *choices.FIRST_NUMBER_BY_COLUMN)
-"""Our columns that may hold the gold (reference answer), in order of preference.
-
-The last two are `answer_index` and `answer_number`, which give the right option's position.
-"""
+_POSITION_COLUMNS = tuple(choices.FIRST_NUMBER_BY_COLUMN)
+"""`answer_index` and `answer_number`, which give the right option's position, from 0 and from 1."""
+_ANSWER_COLUMNS = ("answer", "answer_text", *_POSITION_COLUMNS)
+"""Our columns that may hold the gold (reference answer), in order of preference."""
 _KNOWN_COLUMNS = (
     "id",
     "question",
@@ -170,14 +169,14 @@ def _own_wording(
 ) -> OwnWording:
     """Match each template field to a column, by the file's name for the column or by ours."""
     renamed = dict(column_spec.our_name_by_file_name)
-    # To `match_columns`, "context" in this list means that there is a passage. A column of that
-    # name need not hold one, for example if the user turned the passage off.
-    columns = [column for column in table.columns if column != "context"]
-    if passage_column:
-        columns.append("context")
-        # If the passages are in the column "paragraph", {paragraph} is read as {context}.
-        renamed[passage_column] = "context"
-    return match_columns(prompt, columns, renamed)
+    other_columns = [column for column in table.columns if column != "context"]
+    if not passage_column:
+        # {context} is not allowed without a passage, even if the file has a column of that name.
+        return match_columns(prompt, other_columns, renamed)
+    # {context} stands for the passage, whichever column holds it. If that column is "paragraph",
+    # then {paragraph} is read as {context} too.
+    renamed[passage_column] = "context"
+    return match_columns(prompt, [*other_columns, "context"], renamed)
 
 
 def _answer_column(table: Table, column_spec: ColumnSpec, question_parts: set[str]) -> str | None:
@@ -204,9 +203,10 @@ def _answer_column(table: Table, column_spec: ColumnSpec, question_parts: set[st
     # An unknown column may hold the golds under another name, and aliases imply a main gold.
     unknown_columns = set(table.columns) - {*_KNOWN_COLUMNS, *question_parts}
     if unknown_columns or "aliases" in table.columns:
+        column_list = repr(table.columns)[:300]  # Keep the message short for a wide table.
         raise UspaceError(
             f"{table.path}: there is no column named {' or '.join(map(repr, _ANSWER_COLUMNS))}, "
-            f"only {table.columns!r:.300}. Add it, or name yours: `columns` in --metadata. To run "
+            f"only {column_list}. Add it, or name yours: `columns` in --metadata. To run "
             "without golds, add an empty column `answer`."
         )
     return None

@@ -1,8 +1,9 @@
 """The judges that run on local weights: an entailment model, or any chat model.
 
-The `judge` grading rule (`judge.py`) hands a judge the short answers that the string rule is unsure
-of, each as a `JudgeQuery`. A judge returns `(correct, reason)` for each query, where `correct` is
-None if it cannot say. A judge's weights load when they are first needed.
+The `judge` grading rule (`judge.py`) hands a judge short answers, each as a `JudgeQuery`. These are
+answers that the string rule left undecided, and rejected answers that may paraphrase a gold. A
+judge returns `(correct, reason)` for each query, where `correct` is None if it cannot say. A
+judge's weights load when they are first needed.
 
 An entailment model, or NLI (natural language inference) model, takes two texts: a *premise* and a
 *hypothesis*. It gives the probabilities that the premise entails, or contradicts, the hypothesis.
@@ -118,10 +119,12 @@ def _closest_gold(query: JudgeQuery) -> str:
 
 def _threshold(query: JudgeQuery, gold: str) -> float | None:
     """Return the entailment probability that an answer needs, or None to reject it outright."""
-    share_of_gold_words = query.golds[gold]
-    # Entailment alone decides in a built-in task, and if the string rule was undecided. An
-    # undecided answer usually contains a gold, and the doubt is whether it asserts that gold.
-    if query.skip_overlap_test or share_of_gold_words >= LEAST_SHARED:
+    # The overlap test is skipped for answers to a built-in task, and for undecided answers. An
+    # undecided answer usually contains a gold, and the doubt is only whether it asserts that gold.
+    if query.skip_overlap_test:
+        return LEAST_ENTAILED
+    passes_overlap_test = query.golds[gold] >= LEAST_SHARED
+    if passes_overlap_test:
         return LEAST_ENTAILED
     # An answer may be a synonym, as "car" is of "automobile", if it has only a few words that are
     # not in the question, and none of them is a name or a number.

@@ -116,7 +116,8 @@ class AnswerFilter(Filter):
             return []
         table = answer_table_of(answers)
         (cell,) = table.cells
-        # A missing answer, such as one whose request failed, has a row in the table only.
+        # The table has a row for every answer. Its cell omits the missing answers, such as those
+        # whose request failed, so each of the two needs its own index.
         table_row_of = {item_id: row for row, item_id in enumerate(table.rows[columns.ID])}
         cell_row_of = {item_id: row for row, item_id in enumerate(cell.ids)}
         statuses = table.rows[columns.STATUS].tolist()
@@ -157,19 +158,22 @@ class AnswerFilter(Filter):
 
 
 def filter_list(*, is_benchmark: bool) -> list[Json]:
-    """Return a task's filters for its config: one for the answers, and one for each shown score."""
+    """Return the filters for one of our tasks: one for the answers, and one per shown score."""
     answer_filter = {"function": AnswerFilter, "is_benchmark": is_benchmark}
     filters = [{"name": ANSWERS_FILTER, "filter": [answer_filter]}]
     for name, score in all_scores().items():
-        # `in_table` says that lm-eval's table shows the score. The multiple-choice scores have no
-        # `formula`. They are skipped because our tasks generate text and do not rank options.
-        if score.formula and score.in_table:
+        if not score.formula:
+            continue  # A multiple-choice score needs ranked options, but our tasks generate text.
+        if score.in_table:  # lm-eval's table shows the score.
             filters.append({"name": name, "filter": [{"function": ScoreFilter, "score": name}]})
     return filters
 
 
 def shown_scores(cell: ScoredCell) -> list[str]:
-    """Return the cell's scores that lm-eval's table shows, with the user's own scores last."""
+    """Return the cell's scores that lm-eval's table shows, with the user's own scores last.
+
+    The cell may be of a built-in task that ranks options, so multiple-choice scores are included.
+    """
     names = [name for name, score in all_scores().items() if score.in_table]
     # `formulas` names the user's scores. Skip any that clash with a built-in result, such as "acc".
     names += [name for name in cell.info.formulas if name not in LM_EVAL_NAMES]

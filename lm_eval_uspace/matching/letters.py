@@ -37,7 +37,8 @@ _BRACKETED_CAPITAL = re.compile(
 # A unit's name just before its symbol: "joules " in "joules (J)". The list has only units with the
 # symbols A to J, which are the letters of an item with up to ten options.
 _UNIT_BEFORE = re.compile(
-    r"\b(?:amp(?:ere)?|bel|celsius|coulomb|fahrenheit|farad|gauss|henr(?:y|ie)|joule)s? $"
+    r"\b(?:amp|ampere|bel|celsius|coulomb|fahrenheit|farad|gauss|henry|henrie|joule)"
+    r"s? $"  # An optional plural ending, which also turns "henrie" into "henries".
 )
 # A text that ends in none of these characters is assumed to be cut off. The last two are the
 # Chinese and the Devanagari full stop.
@@ -288,7 +289,8 @@ def _mentioned_letters(text: str, item_letters: str) -> set[str]:
 
 def _is_option(text: str, mention: CuedLetter) -> bool:
     """Return whether a mentioned letter is called an option, or is set off as in "(B)" or "B."."""
-    # The cue and its letter, such as "option B", "leaves (B)", or just "B" at the start of a line.
+    # The cue and its letter, such as "option B" or "leaves (B)". The start of a line is a cue too,
+    # so the text can be just "B".
     mention_text = text[mention.cue_start : mention.end]
     if re.search(OPTION_WORD, mention_text, re.IGNORECASE):
         return True

@@ -123,9 +123,10 @@ class GenerationMonitor(Progress):
         if not fault:
             self.has_usable_answer = True
             return
-        # If the server delivered an incomplete answer, `trace.problem` is a text that says why.
-        reason = trace.problem or f"they {FAULTS[fault]}"
-        self._unusable_reasons.append(reason)
+        if trace.problem:  # An incomplete answer brings its own reason, and is not in `FAULTS`.
+            self._unusable_reasons.append(trace.problem)
+        else:
+            self._unusable_reasons.append(f"they {FAULTS[fault]}")
         reasons = self._unusable_reasons.copy()  # Other threads may append meanwhile.
         if not self.has_usable_answer and len(reasons) >= MAX_UNUSABLE_FROM_SERVER:
             commonest_reason, _ = Counter(reasons).most_common(1)[0]

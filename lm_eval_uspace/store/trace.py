@@ -206,8 +206,8 @@ class Trace:
         """
         chosen = np.ones(len(self.logprob), bool)
         chosen[self.forced.start : self.forced.stop] = False
-        # The padding for unlisted tokens is at the end. If there are none, the slice is empty.
-        chosen[len(chosen) - self.unlisted :] = False
+        n_listed = len(chosen) - self.unlisted
+        chosen[n_listed:] = False  # The padding for unlisted tokens is at the end.
         chosen.flags.writeable = False  # Every score reads this one array.
         return chosen
 
@@ -249,10 +249,11 @@ class Trace:
             return "non_finite"
         if self.thinking and self.markers != 1:
             return "multi_marker" if self.markers else "no_marker"
-        has_no_text_after_forced_marker = bool(self.forced) and not self.answer
-        if has_no_text_after_forced_marker or self._has_too_few_tokens:
+        if self._has_too_few_tokens:
             return "no_answer"
-        return None
+        if self.forced and not self.answer:  # We cut the thinking short, and no answer followed.
+            return "no_answer"
+        return None  # Any other answer goes to the grading rule, even if it is empty.
 
     @property
     def _has_too_few_tokens(self) -> bool:
@@ -273,8 +274,10 @@ class Trace:
 
     @property
     def was_read_by_weights(self) -> bool:
-        """Whether a local model generated or replayed this trace, so that it can be replayed."""
-        # A trace gets its prompt's token ids only from a model with local weights.
+        """Whether a model with local weights has run on this trace's tokens.
+
+        Only such a trace has the token ids of its prompt, which a replay needs.
+        """
         return len(self.prompt_ids) > 0
 
     def has(self, signal: Need) -> bool:

@@ -136,14 +136,12 @@ def _regrade(rule: str, table: AnswerTable, cell: ScoredCell, alpha: float) -> S
         ),
         # By convention, `WRONG` is also True for an answer that has no verdict.
         columns.WRONG: [not verdict.correct for verdict in verdicts] + [True] * cell.n_missing,
-        # `FAILED_BUT_GRADED` marks a failed answer, such as a truncated one, whose `WRONG` came
-        # from a built-in task's metric. Every `WRONG` now comes from `rule`, so the mark is
-        # cleared.
+        # A built-in task also grades failed answers, such as truncated ones, but that grade is not
+        # in `answer.verdicts`. So the new `WRONG` does not use it, whichever rule `rule` is.
         columns.FAILED_BUT_GRADED: False,
     }
-    # An answer inherits the label of an identical answer in another run or seed. Right answers
-    # recur more often than wrong ones, so inherited labels can bias the labelled sample.
-    # `classify_cell` uses `origins` to test for that bias.
+    # `classify_cell` tests whether the labelled answers are a random sample. For this it needs
+    # `origins`, which marks the labels taken from an identical answer of another run or seed.
     origins = table.runs[info.key].label_origins if uses_labels else None
     info, rows = classify_cell(info, rows.assign(**changes), origins, alpha)
     return ScoredCell(info, rows.iloc[:n_present])

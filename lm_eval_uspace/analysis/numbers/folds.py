@@ -13,8 +13,8 @@ a model that was trained on the other four. This causes two problems:
 
 Both problems are negligible if the score is clearly better than chance. If it is not, the score is
 *weak*, and this module computes its *aligned* values: its logits, minus the systematic differences
-between the folds. The verdicts only decide whether a score is weak, and play no part in aligning
-it. The aligned values go into new columns, beside the score's own column.
+between the folds. These differences are estimated from the logits and the lengths, and not from
+which answers are wrong. The aligned values go into new columns, beside the score's own column.
 
 The report computes a weak score's metrics from the aligned values, which addresses problem 1.
 `Resampler.score_series` widens the confidence intervals of those metrics to address problem 2.
@@ -98,12 +98,10 @@ def aligned_columns(cells: Sequence[ScoredCell], score: str) -> dict[ScoredCell,
         is_weak = auroc <= max_weak_auroc  # False if the AUROC is undefined (NaN).
         if not is_weak:
             continue
-        # A controlled metric compares answers of similar length, so the folds must agree at every
-        # length. For a raw metric, or if all answers are in one bin, only their means must agree.
-        if controlled and not is_one_bin(data.wrong, data.length):
-            features = _length_features(length)
-        else:
-            features = np.ones((len(length), 1))
+        # With all answers in one usable length bin, a controlled metric equals the raw one.
+        compares_within_bins = controlled and not is_one_bin(data.wrong, data.length)
+        # Within bins, the folds must agree at every length. Otherwise only their means must agree.
+        features = _length_features(length) if compares_within_bins else np.ones((len(length), 1))
         # Hash the ids in the same way as the cross-fitting did, to recover each row's fold.
         folds = hash_buckets(ids.tolist(), FOLDS, purpose="fold")
         values = _align(logits, features, folds, measured_rows)

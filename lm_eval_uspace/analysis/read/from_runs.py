@@ -62,8 +62,9 @@ def read_runs(cells: Sequence[Cell], rules: RuleChoice, notes: list[str]) -> lis
 def _group_parts(cells: Sequence[Cell]) -> Iterator[list[Cell]]:
     """Yield the stored cells in groups, each of which is merged into one cell of the table.
 
-    The parts in a group, such as shards, share their settings, task, seed and set of items.
-    A part's *content* is its items with their prompts and golds, hashed in `content_sha256`.
+    The parts in a group share their settings, task and seed. Each part has some or all of the items
+    of the same *full set*. A part's *content* is its own items with their prompts and golds, hashed
+    in `content_sha256`.
     """
 
     def group_key(cell: Cell) -> tuple[str, str, int, str]:
@@ -75,8 +76,8 @@ def _group_parts(cells: Sequence[Cell]) -> Iterator[list[Cell]]:
     # Sort, so that parts with different content come in a fixed order.
     by_content = sorted(cells, key=lambda cell: cell.items.content_sha256)
     for parts in group_by(by_content, group_key).values():
-        # Parts of one set can still differ in content. For example, a few-shot task draws new
-        # examples for its prompts each time that it is run on a different subset of the items.
+        # Two subsets of the full set can give the same item different prompts. For example, a
+        # few-shot task draws new examples for each subset that it is run on.
         same_content_groups = group_by(parts, lambda cell: cell.items.content_sha256).values()
         if _have_an_item_in_common(same_content_groups):
             # The item may have had a different prompt in each group, so the groups are not merged.

@@ -66,9 +66,9 @@ class Step(NamedTuple):
 class PagingPlan(NamedTuple):
     """The batch that takes over when the cache moves to pages, and the memory that its rows need.
 
-    A row then needs memory both in its pages and outside them. A `MemoryShare` maps the row's
-    length to a share of the usable memory. Both shares are None if the batch size is fixed, since
-    memory is then not checked.
+    A row then needs memory both in its pages and outside them. Each `MemoryShare` is a function
+    from a row's length to the fraction of the usable memory that it needs. Both are None if the
+    batch size is fixed, since memory is then not checked.
     """
 
     batch: PagedBatch
@@ -166,8 +166,8 @@ class Decoder:
     def _plan_paging(self, page: int) -> PagingPlan:
         """Prepare the move to pages. This measures the available memory before a cache uses any."""
         batch = PagedBatch(self.runner, page)
-        is_batch_size_fixed = self.scheduler.padded_share is None
-        if is_batch_size_fixed:
+        scheduler_checks_memory = self.scheduler.padded_share is not None
+        if not scheduler_checks_memory:  # The batch size is fixed.
             return PagingPlan(batch)
         bytes_outside_pages = partial(self.runner.row_bytes, paged=True)
         return PagingPlan(
@@ -210,14 +210,15 @@ class Decoder:
             for group, capacity in scheduler.admit():
                 self._prefill(group, capacity)
             # A job can be done right after its prefill, if its signals are not finite.
-            # `remove_decoded` takes out the jobs that are done, and returns the rows that stay.
-            # `batch.keep` drops all other rows.
-            self.batch.keep(scheduler.remove_decoded())
+            unfinished_rows = scheduler.remove_decoded()
+            self.batch.keep(unfinished_rows)
             if scheduler.running:
                 self._advance(scheduler.running)
-                self.batch.keep(scheduler.remove_decoded())
+                unfinished_rows = scheduler.remove_decoded()
+                self.batch.keep(unfinished_rows)
                 # The rows have grown. If they no longer fit in memory, some jobs go back to wait.
-                self.batch.keep(scheduler.evict_until_fit())
+                rows_that_fit = scheduler.evict_until_fit()
+                self.batch.keep(rows_that_fit)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -124,7 +124,7 @@ def server_defaults(run_cells: RunCells) -> Iterator[str]:
             # none to turn off its repetition penalties or its sampling cut-offs, such as top-k.
             left_to_server = ["penalties", "cut-offs"]
         else:
-            # The options that the server refuses or ignores, such as ["top_k"], or None.
+            # The server uses its own value for each option that it refuses or ignores, like top_k.
             left_to_server = generation.servers_own
         if left_to_server:
             yield f"{run.model} was decoded with the server's own {join_with_and(left_to_server)}."
@@ -227,8 +227,8 @@ def _added_under_several_settings(run_cells: RunCells) -> Iterator[str]:
     folders_by_method: dict[tuple[str, ...], set[str]] = {}
     for run_facts in run_cells.values():
         for added in run_facts.added:
-            # Two formulas that give differently named scores are never averaged together, so they
-            # count as two methods here.
+            # Two versions of a user's formula share the method's name, but their scores' names get
+            # different tags. They are never averaged together, so they count as two methods here.
             method_and_score_names = (added.stored.method, *added.scores)
             settings_folder = added.stored.artifact_kind  # Such as "added/p_true/<settings' hash>".
             folders_by_method.setdefault(method_and_score_names, set()).add(settings_folder)
@@ -244,17 +244,19 @@ def _added_under_several_settings(run_cells: RunCells) -> Iterator[str]:
 def _fitted_under_another_rule(run_cells: RunCells) -> Iterator[str]:
     """Note each baseline that was fitted on one rule's verdicts, but is evaluated on another's."""
     for cell, run_facts in run_cells.items():
-        grading_rule = cell.info.rule  # Such as "careful".
-        rule_in_use = cell.info.rule_in_use  # The same, or "labels" if labels overrule that rule.
+        # This is "labels" if labels overrule the cell's grading rule, and otherwise that rule.
+        rule_in_use = cell.info.rule_in_use
         for added in run_facts.added:
             was_fitted_on_verdicts = "grading" in added.stored.settings
             if not was_fitted_on_verdicts:
                 continue
-            # A fit stores its grading rule, whether or not labels overruled it. Only a fit from an
-            # earlier release can have stored "labels" instead.
             fitted_rule = added.stored.settings["grading"]
-            if fitted_rule not in (grading_rule, rule_in_use):
-                yield (
-                    f"{cell.model}, {cell.task}: {added.stored.method} was fitted on verdicts from "
-                    f"the {fitted_rule} rule, but is evaluated here by the {rule_in_use} rule."
-                )
+            if fitted_rule == rule_in_use:
+                continue
+            # A fit on labels may store the name of the rule that they overrule, such as "careful".
+            if fitted_rule == cell.info.rule:
+                continue
+            yield (
+                f"{cell.model}, {cell.task}: {added.stored.method} was fitted on verdicts from "
+                f"the {fitted_rule} rule, but is evaluated here by the {rule_in_use} rule."
+            )

@@ -61,8 +61,9 @@ def trust_question(scope: Scope, analysis: Analysis) -> KeyQuestion:
         return KeyQuestion(TRUST_QUESTION, "Not yet", sentences)
     if minor:
         return KeyQuestion(TRUST_QUESTION, "With care", sentences)
-    has_cells_from_score_tables = len(scope.run_folder_cells) < len(scope.cells)
-    if has_cells_from_score_tables:
+    # A cell is read either from a run folder or from a score table.
+    n_score_table_cells = len(scope.cells) - len(scope.run_folder_cells)
+    if n_score_table_cells:
         sentences.append(
             "A table does not show how its answers were graded, or which were left out."
         )
@@ -151,8 +152,7 @@ def _unscored_share(cell: ScoredCell) -> float:
 
 def _has_weak_length_control(scope: Scope) -> bool:
     """Return whether the answers differ in length, but the length bins cannot control for it."""
-    # `usable_share` is the share of the scored answers whose length bin can give an AUROC. Such a
-    # bin has enough answers, with both right and wrong ones among them.
+    # `usable_share` is the share of the scored answers that are in a usable length bin.
     bins_hold_enough = all(cell.usable_share >= LOW_USABLE_SHARE for cell in scope.cells)
     has_poor_bins = scope.has_single_length_bin or not bins_hold_enough
     # If a cell's answers all have one length, then length has no effect to control for.
@@ -186,18 +186,18 @@ def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
                 f"{counted(len(cell.answers), 'answer')}{place}."
             )
             return
-    # Fewer disputes can still change the AUROC if there are few wrong answers, or few right ones.
-    # This second threshold is easy to reach, so we count only the credible disputes.
-    n_credible = sum(_count_credible_disputes(cell) for cell in cells)
+    # A small share of disputes can still change the AUROC if few answers are wrong, or few are
+    # right. So compare the disputes with the smaller of those two groups.
+    n_disputed = sum(_count_disputes_without_paper_rule(cell) for cell in cells)
     n_smaller_group = sum(_smaller_group_size(cell) for cell in cells)
-    if n_credible and n_credible >= _MANY_DISPUTES_PER_MINORITY_ANSWER * n_smaller_group:
-        yield f"{graders} disagree on {counted(n_credible, 'answer')}."
+    if n_disputed and n_disputed >= _MANY_DISPUTES_PER_MINORITY_ANSWER * n_smaller_group:
+        yield f"{graders} disagree on {counted(n_disputed, 'answer')}."
 
 
-def _count_credible_disputes(cell: ScoredCell) -> int:
+def _count_disputes_without_paper_rule(cell: ScoredCell) -> int:
     """Count a cell's disputes, ignoring the `paper` rule unless it is the rule in use.
 
-    The `paper` rule is known to make mistakes, so its verdict is no reason to doubt a better rule.
+    The `paper` rule is known to make mistakes, which alone would often be enough for a warning.
     """
     ignored_rule = None if cell.info.rule_in_use == PAPER_RULE else PAPER_RULE
     return sum(is_disputed(answer, but=ignored_rule) for answer in cell.answers)

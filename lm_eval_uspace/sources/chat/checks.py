@@ -78,18 +78,18 @@ class ServerChecks:
             return None
         # Even a server that scales by the temperature gives raw values at 1. At 0 it cannot divide
         # by the temperature, and may skip the scaling.
-        may_be_raw = sampling.temperature in (0, 1)
+        may_escape_scaling = sampling.temperature in (0, 1)
         try:
             at_one = self._open_answer(Sampling(temperature=1.0)).first_top
             at_half = self._open_answer(Sampling(temperature=0.5)).first_top
             if not _is_scaled(at_one, at_half):
                 return None
-            if not may_be_raw:
+            if not may_escape_scaling:
                 return SCALED
             as_sampled = self._open_answer(sampling).first_top
         except RefusedError:
             # The check is impossible. At a temperature of 0 or 1, the values are assumed to be raw.
-            return None if may_be_raw else UNTRIED
+            return None if may_escape_scaling else UNTRIED
         # The server scales, and the run's temperature is 0 or 1. `at_one` is raw, since scaling by
         # 1 changes nothing. So the run's values are raw if they match `at_one`.
         likeliest = _likeliest(at_one, among=at_one.keys())
@@ -106,8 +106,9 @@ class ServerChecks:
         open question.
         """
         sent_fields = self._traits.without_refused(self._fields)
-        if sent_fields.get("top_logprobs"):  # Real values would have come with the list.
-            return False
+        asks_for_top_lists = bool(sent_fields.get("top_logprobs"))
+        if asks_for_top_lists:
+            return False  # A server that computed the zeros would have sent the top lists too.
         try:
             logprobs = self._open_answer(Sampling(temperature=1.0)).logprob or []
         except RefusedError:

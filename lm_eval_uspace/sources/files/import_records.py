@@ -69,15 +69,14 @@ class ImportRecords(ReusePolicy):
         record = _import_record(cell, answer)
         trace_was_imported = record.path.exists()
         is_same_answer = bool(record.read())  # `read` checks the hash in the file.
-        # `request.cell` is None only in the Python API's `ask`, which has no target cell.
         is_target_cell = request.cell is not None and cell.path == request.cell.path
         # The answer's hash does not cover the prompt, so the prompt must be compared as well.
         if is_same_answer and has_same_prompt:
             if request.cell and not is_target_cell:
                 _import_record(request.cell, answer).write(self._record_fields(answer.item.id))
             return True
-        # Refuse only if the import would overwrite a real answer that was itself imported. A trace
-        # in another cell is never overwritten. In all other cases, the saved answer is imported.
+        # The import replaces the trace only in the target cell. That is harmless if the trace is
+        # void, or if we generated it and so can generate it again.
         if is_target_cell and trace_was_imported and trace_has_answer:
             raise UspaceError(
                 f"{answer.where}: {cell.path} has another answer to item {answer.item.id}, "
