@@ -43,14 +43,16 @@ from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.redaction import HIDDEN_PREFIX
 
-# A server takes three groups of keys in `--model_args`:
-# 1. `CLIENT_ARGS`, which configure the HTTP client, such as `base_url`.
-# 2. The settings that a run stores, such as `top_logprobs`.
+# The settings that a server's run stores, such as `top_logprobs`.
 _SETTING_NAMES = set(ServerSettings.model_fields)
-# 3. The fields of `ModelOptions` that are defaults for `--gen_kwargs`, such as `temperature`.
-_GENERATION_ARGS = set(OPTION_NAMES) & set(GEN_KWARGS_KEYS)
-# The setting `name` is always "api", so users cannot set it.
-_ALL_SERVER_ARGS = {*CLIENT_ARGS, *_SETTING_NAMES, *_GENERATION_ARGS} - {"name"}
+# `OPTION_NAMES` lists the fields of `ModelOptions`. A server takes only two groups of them: those
+# that are also stored settings, such as `thinking`, and the defaults for `--gen_kwargs`, such as
+# `temperature`.
+_STORED_OPTIONS = set(OPTION_NAMES) & _SETTING_NAMES
+_GENERATION_OPTIONS = set(OPTION_NAMES) & set(GEN_KWARGS_KEYS)
+# All keys of `--model_args` that a server takes. `CLIENT_ARGS`, such as `base_url`, configure the
+# HTTP client. The setting `name` is always "api", so users cannot set it.
+_ALL_SERVER_ARGS = {*CLIENT_ARGS, *_SETTING_NAMES, *_GENERATION_OPTIONS} - {"name"}
 # lm-eval adds these arguments for every model, so they are accepted even without a replay.
 _FROM_LM_EVAL = ("batch_size", "max_batch_size", "device", "trust_remote_code")
 # The names under which lm-eval's own models take an API key, or HTTP headers that may hold one.
@@ -62,7 +64,7 @@ class ServerSource(CompletionSource):
 
     Args:
         is_replayed: Whether a `ReplayedSource` wraps this one.
-        **args: The client's options, the fields of `ServerSettings`, and `_GENERATION_ARGS`.
+        **args: The model arguments that `_ALL_SERVER_ARGS` lists.
     """
 
     model_argument_name = "model"  # Users write `--model_args model=NAME`.
@@ -106,9 +108,7 @@ class ServerSource(CompletionSource):
         from lm_eval_uspace.sources.chat.replayed_source import ReplayedSource
         from lm_eval_uspace.sources.recorder import Recorder
 
-        # Some of the server's settings, such as `thinking`, are options of the local weights too.
-        server_settings = _pick(args, _SETTING_NAMES)
-        shared_args = _pick(server_settings, OPTION_NAMES)
+        shared_args = _pick(args, _STORED_OPTIONS)  # The local weights need these too.
         return ReplayedSource(source, Recorder(replay, **other_args, **shared_args))
 
     @classmethod

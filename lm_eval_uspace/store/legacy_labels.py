@@ -162,12 +162,15 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
         # A file of format 2 names its answer. If one table row was stored in several cells, each
         # cell has such a file, so there can be several candidates, and all of them were labelled.
         is_certain = True
+    elif len(keys) > 1:
+        is_certain = False
     elif originals:
-        is_certain = len(keys) == 1 and not is_doubtful
+        is_certain = not is_doubtful
     else:
-        # The original is gone, for example because the user deleted its run. We trust a copy only
-        # if nothing else in the prompt can have changed the meaning of the question.
-        is_certain = len(keys) == 1 and candidates[0].is_bare_question
+        # Only copies remain, for example because the user deleted the original's run. Whichever
+        # answer the user meant, doubtful or not, it had the same texts as this one. We trust the
+        # label if nothing else in this answer's prompt can have changed the question's meaning.
+        is_certain = candidates[0].is_bare_question
 
     record = copies[0].record  # All copies have the same values for the fields below.
     fields = {
@@ -232,11 +235,13 @@ def _find_doubtful_paths(files: list[_OldFile]) -> set[Path]:
     """Return the paths of the label files that a bug in release 0.3 may have written.
 
     A user labels an answer by editing its verdict in answers.csv, which can cover several runs.
-    Suppose that line 3 (run A) and line 7 (run B) have the same question and answer, and that the
-    user edited only line 7. Release 0.3 then wrote two labels, both of which name line 7: first a
-    mistaken one in run A, and then the intended one in run B.
+    If several rows had the same question and answer, release 0.3 also stored the edit for the
+    first of those rows, even if the user had not edited it. For example, if line 3 (run A) and
+    line 7 (run B) were alike, an edit of line 7 wrote a label in run A and then one in run B.
 
-    We therefore look for *bursts*: labels that name one line and were written in quick succession.
+    Both labels name line 7, and were written in quick succession. We call such labels a *burst*.
+    The bug can have added only a burst's first label. The user may also have meant that label, so
+    it is doubtful rather than wrong.
 
     Args:
         files: One file of each label, in the order of their dates.
@@ -253,14 +258,10 @@ def _find_doubtful_paths(files: list[_OldFile]) -> set[Path]:
             bursts.append([file])
     doubtful_paths = set()
     for burst in bursts:
-        if len(burst) == 1:  # The bug always wrote an extra label before the intended one.
-            continue
-        # The bug wrote the mistaken label first and the intended one last. Any labels in between
-        # are trusted, since a line rightly gets one label for each cell that holds its answer.
-        suspect, intended = burst[0], burst[-1]
-        # The extra label is harmless if it applies to the same answers as the intended one.
-        if _answer_keys(suspect) != _answer_keys(intended):
-            doubtful_paths.add(suspect.path)
+        first, last = burst[0], burst[-1]
+        # The first label is harmless if it applies to the same answers as the intended last one.
+        if len(burst) > 1 and _answer_keys(first) != _answer_keys(last):
+            doubtful_paths.add(first.path)
     return doubtful_paths
 
 

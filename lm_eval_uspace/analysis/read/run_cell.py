@@ -129,8 +129,6 @@ def read_cell(
     scores = _single_pass_scores(records)
     # This call inserts the scores from `uspace score` into `scores`, and returns their methods.
     added = read_added_scores(parts, ids, scores, ambiguous)
-    # For each of `scores` that comes from a user's formula, a description of that formula.
-    formulas = formula_records(scores, added)
     run_facts = RunFacts(
         parts=parts,
         date=max(part.date() for part in parts),
@@ -143,7 +141,7 @@ def read_cell(
         problems=Counter(
             why for item_id, why in stored.problems.items() if item_id in failed_requests
         ),
-        absent=_absent_scores(records, added, formulas_with_values=formulas),
+        absent=_absent_scores(records, added, present_scores=scores.keys()),
         label_origins=_label_origins(answers, grader, missing_ids) if is_partly_labelled else None,
     )
 
@@ -155,7 +153,7 @@ def read_cell(
         source=first.run.path,
         # A score is costly if it needs further passes or samples, as a baseline does.
         costly_scores=frozenset(scores) - set(automatic_score_names()),
-        formulas=formulas,
+        formulas=formula_records(scores, added),  # Describes the user's formulas among `scores`.
         unit=settings.length_unit,
         rule=rule,
         uses_labels=uses_labels,
@@ -289,11 +287,12 @@ def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
 
 
 def _absent_scores(
-    records: list[Record], added: Sequence[AddedMethod], formulas_with_values: Collection[str]
+    records: list[Record], added: Sequence[AddedMethod], present_scores: Collection[str]
 ) -> dict[str, str]:
     """Return the scores that some or all finished answers lack, each with a reason.
 
     Failed answers, such as truncated ones, are checked only if there is no finished answer.
+    `present_scores` names the scores that have a column in the cell.
     """
     finished = [
         record for record in records if record[columns.LIVE_STATUS] in columns.FINISHED_STATUSES
@@ -305,8 +304,9 @@ def _absent_scores(
     for method in added:
         for name in method.scores:
             absent.pop(name, None)
-    # These formulas failed on some answers, but gave values for others.
-    for name in absent.keys() & formulas_with_values:
+    failed_formulas = absent.keys() & user_formulas().keys()
+    # A formula that failed has a column only if it gave values for other answers.
+    for name in failed_formulas.intersection(present_scores):
         absent[name] = f"for some of the answers, {absent[name]}"
     return absent
 
@@ -334,10 +334,10 @@ def _optional_columns(
         NORMALISED_PREDICTION: _gather(records, NORMALISED_PREDICTION, ""),
         columns.STORED_ANSWER: answers,
     }
-    has_basis = info.shares_by_tenth is not None
-    if has_basis:
-        # Each of the four categories of doubt gets a column, with its share at the read-out.
-        optional |= {name: _gather(records, name, np.nan) for name in columns.DOUBT_SHARES}
+    # Each category of doubt has a share at the read-out, but only in a trace with coordinates.
+    for name in columns.DOUBT_SHARES:
+        if any(name in record for record in records):
+            optional[name] = _gather(records, name, np.nan)
     return optional
 
 

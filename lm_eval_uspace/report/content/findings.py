@@ -5,10 +5,9 @@
 constant `ANSWERS` as the score's name. A metric that ends in `_lc` is length-controlled. A metric
 that ends in `_all` includes the failed answers.
 
-A *verdict* here is the outcome of comparing two scores, such as "better". If a verdict changes when
-the truncated answers are counted too, it *depends on* them, and the comparison's `depends_on` lists
-"truncated". The same applies to the other *reasons* why an answer is not scored: any other failed
-status, such as "no_marker", or being undecided.
+A *verdict* here is the outcome of comparing two scores, such as "better". It can change when the
+answers that were not scored are counted too. The comparison's `depends_on` then lists the *reasons*
+why those answers were not scored, such as "truncated", "no_marker" or being undecided.
 """
 
 import math
@@ -208,17 +207,17 @@ def _length_alone_sentence(scope: Scope) -> str:
     """Say how well length itself flags wrong answers, without and with length control."""
     raw = scope.estimate("length", "auroc")
     controlled = scope.estimate("length", "auroc_lc")
-    # The reasons include "every scored answer is right", which leaves the raw AUROC undefined too.
-    why_undefined = why_no_length_control(scope.cells)
     if math.isnan(raw.value):
-        return f"AUROC is undefined: {why_undefined}."
+        # Whatever leaves the raw AUROC undefined, such as having no wrong answer, also prevents
+        # length control. The same explanation therefore serves for both.
+        return f"AUROC is undefined: {why_no_length_control(scope.cells)}."
 
     opening = f"Length alone has an AUROC of {format_with_interval(raw)}, where 50 is chance."
     cannot_say = f"{opening} How much of the other scores is length cannot be said"
     if scope.has_small_tasks:
         return f"{cannot_say}: most of the tasks are too small for length control."
     if math.isnan(controlled.value):
-        return f"{cannot_say}: {why_undefined}."
+        return f"{cannot_say}: {why_no_length_control(scope.cells)}."
     if scope.is_equally_long:
         return "All answers are equally long, so length control has nothing to control here."
     if scope.has_single_length_bin:  # The lengths vary, but ties put a whole cell into one bin.
@@ -238,9 +237,7 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
         yield f"Constant, and so not ranked: {join_titles(constant_scores)}."
     raw = {name: scope.estimate(name, "auroc") for name in scope.rankable_scores}
     below_chance = [name for name in raw if raw[name].high < _CHANCE_AUROC]
-    # The claims "below chance" and "loses most" rest on an interval. Like a verdict, they therefore
-    # need a minimum number of right and of wrong answers.
-    has_enough_answers = why_too_few_for_verdict(scope.cells, scores=["length"]) is None
+    has_enough_answers = _has_enough_answers_for_claim(scope)
     if below_chance and has_enough_answers:
         yield f"Below chance, with higher values on right answers: {join_titles(below_chance)}."
     complete_scores = [name for name in raw if raw[name].n == scope.n_scored]
@@ -280,6 +277,12 @@ def _ranking_sentences(scope: Scope) -> Iterator[str]:
             f"from {percent(raw_auroc_in_bins)} to {percent(controlled_auroc)}, a drop of "
             f"{format_with_interval(drop)}{where}."
         )
+
+
+def _has_enough_answers_for_claim(scope: Scope) -> bool:
+    """Return whether enough answers are right, and enough wrong, to base a claim on an interval."""
+    # Only the answers that have `scores` are counted. Every answer has a length, so all count.
+    return why_too_few_for_verdict(scope.cells, scores=["length"]) is None
 
 
 def _fitted_sentences(scope: Scope) -> Iterator[str]:

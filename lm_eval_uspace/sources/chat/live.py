@@ -62,11 +62,10 @@ def live_traces(
         response: What the server sent, as a dict or as the `openai` library's object.
         reader: Says how to split the thinking from the answer.
         stops: The stop strings at which the answer is cut.
-        trusts_zeros: How to read a short answer whose log-probabilities are all 0 and list no
-            alternative tokens. If False, the zeros are taken as a server's placeholders, and the
-            trace gets no log-probabilities. If True, they are kept as the model's real certainty.
-            Pass True only if the server is known to give real values, and the request did not ask
-            for alternative tokens with `top_logprobs`.
+        trusts_zeros: Whether to keep the log-probabilities of a short answer if they are all 0 and
+            come without alternative tokens. By default they are discarded, because some servers
+            send 0 as a placeholder. Leave this False if the request set `top_logprobs`: real values
+            would then have come with alternative tokens.
     """
     if not is_completion(response):
         raise UspaceError(
@@ -84,9 +83,9 @@ def live_traces(
     traces = []
     for outcome in outcomes:
         if isinstance(outcome, Completion):
-            # Mark the completion as unusable if the server truncated its prompt. Without the
-            # messages, we can detect that in only one case: the server is Ollama, and the prompt
-            # length that it reports matches a typical context window.
+            # Mark the completion as unusable if the server truncated its prompt. The messages are
+            # unknown here, so the only sign is that an Ollama server reports a prompt length that
+            # matches a typical context window.
             completion = outcome.with_context_checked(messages=[])
             if trusts_zeros:
                 completion = completion.with_zeros_trusted()

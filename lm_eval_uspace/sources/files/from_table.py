@@ -144,15 +144,15 @@ def _with_table_reasons(completion: Completion) -> Completion:
     """
     lacks = dict(completion.lacks)
     lacks["top_logprob"] = f"a table does not hold the {TOP} most likely tokens at each step"
-    # `read_choices` discards log-probabilities that look like placeholders, such as all zeros. Do
-    # not reword its reason then: the import restores zeros that it trusts by matching that text.
-    are_logprobs_kept = completion.logprob is not None
-    if are_logprobs_kept:
-        why_incomplete = "the answer's `logprobs` have a blank or -9999 among them"
-        if "logprob" in lacks:  # Some token's value is unknown.
-            lacks["logprob"] = why_incomplete
-        if "first_logprob" in lacks:  # The first token's value is unknown.
-            lacks["first_logprob"] = why_incomplete
+    if completion.logprob is None:
+        # `read_choices` has discarded the log-probabilities as placeholders, such as all zeros.
+        # Leave that reason unchanged, since `Completion.has_bare_zeros` checks its exact text.
+        return replace(completion, lacks=lacks)
+    why_incomplete = "the answer's `logprobs` have a blank or -9999 among them"
+    if "logprob" in lacks:  # Some token's value is unknown.
+        lacks["logprob"] = why_incomplete
+    if "first_logprob" in lacks:  # The first token's value is unknown.
+        lacks["first_logprob"] = why_incomplete
     return replace(completion, lacks=lacks)
 
 
