@@ -200,7 +200,8 @@ class Gate:
                 "This gate was made from a table, a built-in task or answers without their "
                 "prompts, so it knows no wording. Ask just as the labelled questions were asked."
             )
-        # Only a gate that was made from chat logs or conversations stores settings of requests.
+        # `requests` is set only if the labelled answers were imported from chat logs or
+        # conversations.
         wordings_are_imported = bool(self.conditions.requests)
         return worded_prompt(
             self.conditions.wordings,
@@ -276,10 +277,10 @@ class Gate:
         decisions = []
         for trace in live_traces(completion, reader, stop_strings, trusts_zeros=trusts_zeros):
             decision = self.decide(trace, request)
-            # Without the request, only the answer's format can reveal other settings: an answer in
-            # JSON is deferred if the labelled ones were plain text, and the other way round.
             passed_other_checks = not math.isnan(decision.probability)
             if request is None and passed_other_checks:
+                # The request's settings are unknown, but the answer shows whether JSON was asked
+                # for. Its format, JSON or plain text, must match that of the labelled answers.
                 reason = self.conditions.why_not_answer_format(trace.answer)
                 if reason:
                     decision = Decision(math.nan, reason)

@@ -21,13 +21,14 @@ from lm_eval_uspace.matching.math_process import run_in_math_worker
 
 logger = logging.getLogger(__name__)
 
-# A LaTeX command that was written in JSON with a single backslash. JSON reads "\neq" as a line
-# break followed by "eq", and so does a regular expression. The same goes for \t (a tab) and \r (a
-# carriage return), so each command below matches its own damaged form.
+# Matches what is left of a LaTeX command that was written in JSON with a single backslash. JSON
+# reads \n as a line break, \t as a tab and \r as a carriage return. These escapes mean the same in
+# the pattern, so `\neq` below matches a line break followed by "eq", and not the intact command.
 _LOST_LATEX = re.compile(
     r"(?:\neq|\nabla|\notin|\nmid|\nleq|\ngeq|\neg)(?![a-zA-Z])"
-    r"|\nu(?! ?=)(?![a-zA-Z])"  # "u =" is more likely the start of a real line.
-    # A real line may also start with "e", so \ne needs one of two signs that it is in a formula.
+    # A damaged \nu looks like a line that starts with "u". Exclude a real line such as "u = 3".
+    r"|\nu(?! ?=)(?![a-zA-Z])"
+    # A damaged \ne looks like a line that starts with "e", so require a sign of a formula.
     r"|(?<=[$\w] )\ne "  # It has a space on each side: x \ne y
     r"|(?<=\$)(?:\ne|\nu)"  # It directly follows a dollar sign: $\ne, and likewise $\nu
     r"|(?:\tan|\tanh|\tau|\to|\top|\tilde|\triangle|\tfrac|\therefore)(?![a-zA-Z])"

@@ -77,7 +77,7 @@ def identify_items(task: Task, request_build_options: Json) -> ItemSet:
         content_sha256=_hash_values(hashed_parts),
         is_paper=False,  # These are not the items that the paper used.
         part_of=hash_without_selection,  # "" unless a few-shot task is run with `--samples`.
-        # Like a user's wording, the drawn examples change the prompts but not the questions.
+        # This field identifies the questions, whatever wording or few-shot examples surround them.
         unworded_sha256=hash_without_draw,
     )
 

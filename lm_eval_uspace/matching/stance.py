@@ -68,15 +68,16 @@ _GAP_TO_GOLD = (
 _REST_OF_NAME = r"^(?-i: [A-Z][\w'-]*){0,3}"
 # Any text from a sign up to the gold, as long as no punctuation or "but" ends the clause.
 _SAME_CLAUSE = r"(?:(?!\bbut\b)[^,;.:\n])*$"
-# A word that a denial reaches across. "But" and "until" end it, as in "not Y but X" and "not until
-# X", and so do the other excluded words.
-_WORD_WITHIN_DENIAL = r"(?!(?:but|until|and|is|was|are|were)\b)[\w']+"
+# A word after which an earlier "not" no longer applies, as in "not Y but X" and "not until X".
+_END_OF_DENIAL = r"(?:but|until|and|is|was|are|were)\b"
+# Any other word, such as "went" in "never went to X".
+_WORD_WITHIN_DENIAL = rf"(?!{_END_OF_DENIAL})[\w']+"
 # Korean: an ending that marks a noun as the subject (이, 가) or the topic (은, 는).
 _KOREAN_PARTICLE = "[이가은는]"
 # Korean: a noun with the ending that it takes before "is not", such as 수도가 ("the capital").
 _KOREAN_DENIED_NOUN = r"\w+[이가]"
 # Korean: the start of a form of "is not", such as 아니다, 아닌, 아닐 or 아닙니다.
-_KOREAN_IS_NOT = "아[니닌닐닙](?!면)"  # 아니면 means "or", and so is excluded.
+_KOREAN_IS_NOT = "아[니닌닐닙]"
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -110,8 +111,8 @@ _LOOSE_DENIAL_AFTER = _any_of(
     rf"{_REST_OF_NAME} "
     rf"(?:(?:is|was|are|were|does|did|has|could|would){_THEN_NOT}|(?:cannot|never)\b)",
     rf"{_REST_OF_NAME} (?:is|was|would be) (?:wrong|incorrect|false)\b",
-    # Korean: "X is not the capital" (X는 수도가 아닙니다)
-    f"^{_KOREAN_PARTICLE}? (?:{_KOREAN_DENIED_NOUN} )?{_KOREAN_IS_NOT}",
+    # Korean: "X is not the capital" (X는 수도가 아닙니다), but not "X or Y" (X 아니면 Y)
+    f"^{_KOREAN_PARTICLE}? (?:{_KOREAN_DENIED_NOUN} )?{_KOREAN_IS_NOT}(?!면)",
     "^不是",  # Chinese: "X is not"
 )
 _ALTERNATIVE_BEFORE = _any_of(
@@ -180,7 +181,7 @@ _SENTENCE_END = re.compile(r"[.!?]\s|\n")
 _MOST_WORDS_IN_BRIEF_SENTENCE = 8
 _ANY_DENIAL = _any_of(
     _NOT,
-    "아[니닌닐닙]",  # Korean: "is not", as in 아니다, 아닌 and the polite 아닙니다
+    _KOREAN_IS_NOT,
     "않",  # Korean: "does not"
     "不是",  # Chinese: "is not"
     "では(?:な|ありません)",  # Japanese: "is not", in its plain and its polite form

@@ -194,12 +194,14 @@ def _is_switch(chat: ChatFormatter, variable: str) -> bool:
         return False
     if variable != "reasoning_effort":
         return prompt_on != prompt_off
-    # `reasoning_effort` is a switch in a template such as `{{ reasoning_effort or 'none' }}`.
-    copies_value_into_prompt = prompt_off.count("none") > prompt_on.count("none")
-    # Most templates copy any value, even one that the model was not trained on. So we trust "none"
-    # to turn thinking off only if it is also the template's default.
-    default_is_none = _prompt_without(chat, variable) == prompt_off
-    return copies_value_into_prompt and default_is_none
+    # Most templates print any effort that they are given, even one that the model was not trained
+    # on. So we trust the effort "none" only if it is the template's own default, as in
+    # `{{ reasoning_effort or 'none' }}`.
+    is_off_by_default = _prompt_without(chat, variable) == prompt_off
+    # A template that ignores the variable also passes that test. So turning the switch off must
+    # add the word "none" to the prompt.
+    off_adds_none = prompt_off.count("none") > prompt_on.count("none")
+    return is_off_by_default and off_adds_none
 
 
 def _prompt_without(chat: ChatFormatter, variable: str) -> str:

@@ -58,9 +58,10 @@ def derived_files(earlier: Cell, cell: Cell, trace: Trace) -> dict[str, bytes]:
         for path in samples
         if _is_sample_valid(path, earlier.run.settings, cell.run.settings, trace.item.kind)
     ]
-    # If the folder of samples was deleted, both lists are empty, which must not count as valid.
-    has_samples_folder = (earlier.path / "samples").is_dir()
-    all_samples_valid = has_samples_folder and len(valid_samples) == len(samples)
+    # `all_samples_valid` matters only for a score that was computed from the item's samples. If the
+    # user has since deleted the folder of samples, they can no longer be checked.
+    can_check_samples = (earlier.path / "samples").is_dir()
+    all_samples_valid = can_check_samples and len(valid_samples) == len(samples)
 
     # Samples do not depend on the trace's answer, but scores and features do.
     valid_paths = list(valid_samples)

@@ -46,8 +46,7 @@ class RuleChoice:
         if parts[0].items.is_builtin:
             recorded_rule = parts[0].grading
             default_rule = self.task_rules.get(parts[0].task, recorded_rule)
-            # A `Grader` uses the cell's `grading`, unless `asked` names the judge or one of the
-            # cell's metrics.
+            # A `Grader` reads its default rule from the cell's `grading`. `asked` can override it.
             parts_with_rule = [replace(part, grading=default_rule) for part in parts]
             return Grader(parts_with_rule, self.store, self.asked)
         # Act as if `--grading` had named `our_rule`, and keep the user's choice about labels.
@@ -124,15 +123,14 @@ def choose_rules(
         if requested_metrics:
             task_rules[task] = str(requested_metrics[0])
         elif JUDGE in gate_rules:
-            # The gate needs the judge even without `--grading judge`, so make it the default. The
-            # metric that grades before the judge may then differ between cells.
+            # The gate was made from the judge's verdicts, so these answers need the judge too.
             task_rules[task] = JUDGE
         elif len(preferred[task]) == 1:  # All cells and logs prefer the same rule.
             task_rules[task] = next(iter(preferred[task]))
         elif shared:
             task_rules[task] = shared[0]
-            # With `--grading judge`, the note would be false, since the judge regrades answers.
-            if notes is not None and named != JUDGE:
+            metric_grades_alone = named != JUDGE
+            if notes is not None and metric_grades_alone:
                 notes.append(
                     f"The runs of {task} recorded different metrics. To be comparable, all are "
                     f"graded by {shared[0]} here. --grading chooses another."

@@ -19,6 +19,8 @@ from lm_eval_uspace.utils.errors import UspaceError
 HEADER_WITHIN_LINES = 100
 """How many lines at the top of a file are searched for the header."""
 _DELIMITERS = ",;\t|"
+# An example for an error message: how a CSV file must write the text `"Jaws" is by whom?`.
+_CSV_QUOTING_EXAMPLE = '"""Jaws"" is by whom?"'
 # The non-numeric values that the R language writes to a CSV file: quoted text, and R's constants.
 _R_VALUE = re.compile(r'"[^"]*"|NA|TRUE|FALSE|NaN|Inf')
 # A character that shows a value to be a word, and not a number.
@@ -116,7 +118,7 @@ def delimited_rows(
         except csv.Error as error:
             raise UspaceError(
                 f"line {line_number}: a value opens with a quotation mark but does not end with "
-                'one. Quote the whole value and double the marks inside it: """Jaws"" is by whom?"'
+                f"one. Quote the whole value and double the marks inside it: {_CSV_QUOTING_EXAMPLE}"
             ) from error
 
     return delimiter, rows()
@@ -126,7 +128,7 @@ def _csv_lines(text: str, rest: Iterator[str]) -> Iterator[str]:
     """Yield the lines of a CSV file that begins with `text` and goes on in the chunks `rest`."""
     second_chunk = next(rest, "")
     is_whole_file = not second_chunk
-    # Detecting a file from R takes the whole text, so a file of several chunks keeps its NA values.
+    # Only the whole text shows whether R wrote the file, so a file in several chunks is unchanged.
     if is_whole_file:
         text = _without_r_missing_values(text)
     unfinished_line = ""

@@ -23,8 +23,8 @@ SIGNALS_PER_TOKEN = 4
 # A token's coordinates are its hidden state's projections on the four directions of the basis.
 COORDINATES_PER_TOKEN = 4
 # With `lens=off` there is no basis. The engine then records coordinates along dummy directions, and
-# `Job.trace` replaces them with NaN. The trace stores this message as the reason. It tells the user
-# that a rerun without `lens=off` adds the coordinates to the answers that are already generated.
+# `Job.trace` replaces them with NaN. A rerun without `lens=off` adds a basis, and reuses the stored
+# answers instead of generating new ones. The message below says so, and is stored in the trace.
 NO_LENS = "lens=off gives no basis. The same command without it adds one, and generates nothing"
 
 
@@ -107,8 +107,8 @@ class Job(Transcript):
         """The index of the token whose hidden state is the read-out, or None while it is unknown.
 
         The read-out is at the first marker. Without a marker, it is at the last token before the
-        stop token. That is normally the second-to-last of `tokens`, whose index the base class
-        returns. But it is the last of `tokens` if the source left out the stop token.
+        stop token. The base class assumes that `tokens` ends with the stop token, so a job that
+        lacks the stop token is handled here.
         """
         if self.lacks_stop_token and self.first_marker_position is None:
             return max(len(self.tokens) - 1, 0)

@@ -134,7 +134,7 @@ def headline(scope: Scope, analysis: Analysis) -> Headline:
     sentences, commands = findings(scope, analysis)
     # `is_listed` says whether the first screen's list of verdicts has a line for this scope.
     if is_mean_of_models:
-        # A mean is listed only if it has a verdict. If it has none, `reason` says why.
+        # A mean is listed only if it has a verdict. `reason` is set if the verdict is undefined.
         is_listed = lead is not None and not lead.result.reason
     else:
         is_listed = len(analysis.layout.by_model) <= MOST_LISTED
@@ -203,13 +203,15 @@ def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
         # also corrects for the number of scores that were tried.
         if best.low > 0.5:
             sentences.append(f"The highest of {len(ranking.ranked)} scores can reach that by luck.")
-    # The other scores whose values lie within the best one's interval.
-    close = [name for name in other_names if ranked_scope.estimate(name, metric).value >= best.low]
-    if len(close) == 1:
-        sentences.append(f"{score_title(close[0])} is within that interval.")
-    elif close:
-        others = counted(len(close) - 1, "other")
-        sentences.append(f"{score_title(close[0])} and {others} are within that interval.")
+    within_interval = [
+        name for name in other_names if ranked_scope.estimate(name, metric).value >= best.low
+    ]
+    if len(within_interval) == 1:
+        sentences.append(f"{score_title(within_interval[0])} is within that interval.")
+    elif within_interval:
+        runner_up = score_title(within_interval[0])
+        others = counted(len(within_interval) - 1, "other")
+        sentences.append(f"{runner_up} and {others} are within that interval.")
     # Another score may be the best if, say, truncated answers count as wrong. `best_by_way` lists
     # only the ways of counting that change the winner.
     for way, winner in ranking.best_by_way.items():
@@ -250,19 +252,20 @@ def _fitted_scores_above(threshold: float, scope: Scope, metric: str) -> dict[st
 def _questions_about_length(
     scope: Scope, analysis: Analysis, lead: ScoreComparison | None
 ) -> list[KeyQuestion]:
-    """Ask whether U-Lens beats length, and whether the best score does.
-
-    The question about U-Lens is left out if it is the lead. A question about another score is kept
-    even if it is the lead: it then repeats the lead's verdict, and adds the AUROCs behind it.
-    """
+    """Ask whether U-Lens beats length, and whether the best score does."""
     questions = []
     ulens_comparison = analysis.against_length.get(scope)  # None if the scope lacks U-Lens.
-    if ulens_comparison and ulens_comparison is not lead:
+    is_answered_by_lead = ulens_comparison is lead
+    if ulens_comparison and not is_answered_by_lead:
         questions.append(_beats_length_question(ulens_comparison))
+
     ranking = analysis.rankings[scope]
-    # The ranking reuses `ulens_comparison` if U-Lens ranks first and no answer was left out.
-    if ranking and ranking.against_length is not ulens_comparison:
-        questions.append(_beats_length_question(ranking.against_length))
+    if ranking:
+        # If U-Lens ranks first, the ranking holds the same comparison as above, unless it used only
+        # some of the answers. U-Lens then gets a separate question about those answers.
+        is_same_comparison = ranking.against_length is ulens_comparison
+        if not is_same_comparison:
+            questions.append(_beats_length_question(ranking.against_length))
     return questions
 
 

@@ -193,7 +193,7 @@ def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collect
     if not definitions:
         return
 
-    # Failed answers, such as truncated ones, are scored too, because `auroc_all` includes them.
+    # Failed answers, such as truncated ones, need values too: some metrics count them as wrong.
     trace_refs = [TraceRef.from_trace(cell, cell.read(item_id)) for item_id in item_ids]
     scores_to_compute: dict[TraceRef, list[Score]] = {}
     signals_to_replay = set()
@@ -201,9 +201,8 @@ def store_user_scores(recorder: "Recorder | None", cell: Cell, item_ids: Collect
         stored = stored_by_name[definition.name]
         needs_replay = stored.cost["passes"] > 0
         for trace_ref in trace_refs:
-            # Unlike `uspace score --add`, this function reuses a stored value if that saves a
-            # replay. Other values are cheap to compute again.
             artifact = stored.artifact(trace_ref.item.id, trace_ref.key)
+            # A stored value is reused only if that saves a replay, since other values are cheap.
             # `read` returns None unless the stored value was computed from this same trace.
             is_reused = needs_replay and artifact.read()
             if not is_reused:
