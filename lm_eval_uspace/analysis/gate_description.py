@@ -87,7 +87,9 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
     usable_indices = np.flatnonzero(kept >= _MIN_KEPT_FOR_RATE)
     if not len(usable_indices):
         # No error rate is reliable, so advise the fewest labels that could pass in the best case.
-        alpha = (1 - level) / 2  # The same significance level as in `kept_needed`.
+        # The test searches the thresholds twice, from two different starting points. Each search
+        # gets half of the significance level (a Bonferroni correction).
+        alpha = (1 - level) / 2
         # With n kept answers and no error, the p-value is (1 - risk)^n. It must be at most alpha.
         fewest_kept = math.ceil(math.log(alpha) / math.log(1 - risk))
         # The questions are split into `PARTS` equal parts, and the test gets all parts but one.
@@ -99,7 +101,7 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
             "models need several times that."
         )
     error_rates = {index: errors[index] / kept[index] for index in usable_indices}
-    labels_needed = {}  # By threshold index: an estimate of the labels with which it would pass.
+    labels_needed = {}  # For each threshold's index, about how many labels it needs to pass.
     for index, rate in error_rates.items():
         # The number of kept answers with which this error rate would pass the test. It is None if
         # no realistic number is enough.
@@ -127,6 +129,7 @@ def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
 
 def condition_sentences(conditions: GateConditions) -> Iterator[str]:
     """Say for which model, questions and wording the gate's risk is valid."""
+    # The field `labels` is a phrase that says how the answers were graded, such as "careful".
     graded_by = _spell_out_grading(conditions.labels)
     yield (
         f"The gate is valid for {conditions.model} under the same settings, on questions like the "

@@ -37,6 +37,10 @@ Wordings = Sequence[Sequence[str]]
 _WITHOUT_PASSAGES = (*WORDINGS.values(), YES_NO_WORDING, UNANSWERABLE_WORDING)
 _DEFAULT_WORDINGS = (*_WITHOUT_PASSAGES, *map(with_passage_field, _WITHOUT_PASSAGES))
 
+# Two further values of the argument `kind`. Both mean a short question, and say what it asks for:
+# yes or no, or an answer in one brief sentence.
+_SHORT_FORMS = ("yes_no", "sentence")
+
 
 def has_wording(item: Item, wordings: Collection[str]) -> bool:
     """Return whether an item's prompt is in one of these wordings."""
@@ -87,9 +91,7 @@ def worded_prompt(
         question: The question's text, or chat messages of which the last has the role "user".
         options: The options of a multiple-choice question, or empty.
         subject: The subject that a multiple-choice prompt names, or "".
-        kind: "short", "math", "choice", or "" to infer the kind. Whether a short question asks for
-            yes or no is guessed from its text. To override that guess, pass "yes_no" if it does,
-            or "sentence" if it does not.
+        kind: "short", "math", "choice", one of `_SHORT_FORMS`, or "" to infer the kind.
         context: The passage, or several passages. See `_by_passage` for None and empty values.
         columns: The values of the placed columns, such as {"title": "Dune"} for {title}.
         is_imported: Whether the wordings may have been inferred from imported prompts. If so, every
@@ -146,7 +148,7 @@ def _ends_with_user(messages: list[Json]) -> bool:
 
 def _of_kind(wordings: Wordings, kind: str, options: Sequence[str]) -> set[str]:
     """Return the wordings of the kind that the caller names, or else that the options imply."""
-    if kind in ("yes_no", "sentence"):  # Both are forms of a short question.
+    if kind in _SHORT_FORMS:
         kinds = ["short"]
     elif kind:
         kinds = [kind]
@@ -191,6 +193,8 @@ def _by_question_form(
     yes_no = candidates & {YES_NO_WORDING, with_passage_field(YES_NO_WORDING)}
     general = candidates - bare - yes_no
 
+    # By default, a task sends a conversation unchanged, even if it ends with a yes-or-no question.
+    # The gate does the same, unless the caller asks for the yes-or-no wording.
     if bare and is_conversation and kind != "yes_no":
         return bare
     if yes_no and _asks_for_yes_or_no(question, kind):
@@ -200,7 +204,7 @@ def _by_question_form(
 
 def _asks_for_yes_or_no(question: str, kind: str) -> bool:
     """Return whether a question asks for yes or no. This is guessed unless `kind` states it."""
-    if kind in ("yes_no", "sentence"):
+    if kind in _SHORT_FORMS:
         return kind == "yes_no"
     # "Is it Sydney or Canberra?" begins like a yes-or-no question, but the "or" offers a choice.
     return is_yes_no_question(question) and " or " not in question

@@ -57,7 +57,7 @@ STATEMENT_CUE = re.compile(
 """The cue of an explicit statement, such as "the answer is" or "I choose"."""
 
 PRAISE_CUE = re.compile(
-    r"(?<![^\s])"  # The start of the text, or a position after white space.
+    r"(?<!\S)"  # The start of the text, or a position after white space.
     # "B is correct." or "(B) seems the best option", but not "B is correct only if".
     rf"(?=\(?[A-Z]\)? (?:is|seems) (?:the )?{_CORRECT}(?: answer| option| choice| one|\.|$))"
 )
@@ -82,7 +82,9 @@ _LETTER = re.compile(r"(?P<open>[(\[] ?)?(?P<letter>[A-Za-z])(?(open)(?: ?[)\]])
 
 # Text right after a letter which shows that the letter is part of a word or a formula.
 _PART_OF_SOMETHING_LONGER = re.compile(
-    r"[A-Za-z0-9\u00c0-\u024f^_(+]"  # Calcium, B12, C++
+    r"[A-Za-z0-9]"  # Calcium, B12
+    r"|[\u00c0-\u024f]"  # An accented Latin letter, as in Bézier.
+    r"|[_^(+]"  # A_1, B^2, F(x), C++
     r"|['\u2019-]\w"  # I'm, C-14
     r"|\.[A-Za-z]\.|/[a-z]"  # e.g., J/kg
     # An operator, plain or in LaTeX, and the start of its second operand: E = mc, A \leq B
@@ -186,7 +188,8 @@ def _heads_a_list(text: str, letter_match: re.Match[str]) -> bool:
     text_after = text[end : end + _LIST_REACH]
     if letter.islower():
         next_letter = chr(ord(letter) + 1)
-        return bool(re.search(rf"(?:^|\s)\(?{re.escape(next_letter)}\) ", text_after))
+        next_entry = rf"(?:^|\s)\(?{re.escape(next_letter)}\) "  # " (b) " or " b) "
+        return bool(re.search(next_entry, text_after))
     starts_line = start == 0 or text[start - 1] == "\n"
     return starts_line and bool(_NEXT_OPTION_LINE.match(text_after))
 

@@ -218,8 +218,10 @@ def request_mismatches(allowed: RequestValues, actual: RequestValues) -> list[Di
     """Return the differences between the `actual` request settings and the `allowed` ones.
 
     Each actual value that is not allowed is compared with the most similar allowed value. A setting
-    is skipped unless both dicts have it. `wording` is always skipped, since each kind of question
-    has its own template, and a different template need not mean a changed setting.
+    is skipped unless both dicts have it.
+
+    `wording` is always skipped, since it depends on the question. For example, math questions that
+    are added to a run of short questions bring a new wording, although no setting has changed.
     """
     differences = []
     for key in sorted((allowed.keys() & actual.keys()) - {"wording"}):
@@ -232,6 +234,5 @@ def request_mismatches(allowed: RequestValues, actual: RequestValues) -> list[Di
             diffs = [diff(candidate, request) for candidate in candidates]
             # For a dict such as `further_fields`, `diff` lists each key that differs. The most
             # similar allowed value is the one with the shortest list.
-            fewest = min(diffs, key=len)
-            differences += fewest
+            differences += min(diffs, key=len)
     return differences

@@ -161,12 +161,12 @@ def row_cells_and_ids(table: ScoreTable, number: int) -> list[tuple[CellKey, str
 
 def _shared_info(table: ScoreTable) -> dict[str, Any]:
     """Return the fields of `CellInfo` that are the same for every cell of the table."""
-    has_golds_instead_of_verdicts = is_graded_by_gold(table)
     has_predictions = columns.PREDICTION in table.columns
     return {
         "source": table.path,
-        # True if we computed the verdicts ourselves, by comparing each prediction with its gold.
-        "is_graded_by_gold": has_golds_instead_of_verdicts and has_predictions,
+        # Whether we computed the verdicts, by comparing each prediction with its gold. A table that
+        # has only golds stays ungraded, which `uspace apply` accepts.
+        "is_graded_by_gold": is_graded_by_gold(table) and has_predictions,
         "has_ids": any(table.texts(columns.ID)),
         # A user's column `status` may hold other values than our statuses. Checking the first row
         # is enough, because `read_verdicts` refuses a column in which only some values are ours.
@@ -198,8 +198,10 @@ def _costly_scores(
     """
     costly_scores = {DISAGREEMENT} if has_predictions else set()
     if table.is_from_report:
-        # Only a baseline has a `method`. `remove_tag` turns `name [1a2b3c4d]` into `name`.
+        # Only a baseline has a `method`.
         baselines = {name for name, score in SCORES.items() if score.method}
+        # A score that was computed under several settings has a column for each, told apart by a
+        # tag, as in `tokur_total [1a2b3c4d]`.
         costly_scores |= {name for name in scores if remove_tag(name) in baselines}
     return frozenset(costly_scores).intersection(scores)
 

@@ -224,15 +224,15 @@ def _read_tables(
         notes: A list to which messages for the user are appended.
     """
     cells = []
-    unused_names = dict(column_mapping)
+    unmatched_columns = dict(column_mapping)
     for number, source in sources.items():
         table = _open_table(source, column_mapping, encoding)
         renamed_columns = table.mapped  # Our names for the columns that `--column` matched here.
         cells += read_score_table(table, number, renamed_columns | always_read, notes)
-        for name in renamed_columns:
-            unused_names.pop(name, None)
-    if unused_names:
-        their_name = next(iter(unused_names.values()))
+        for our_name in renamed_columns:
+            unmatched_columns.pop(our_name, None)
+    if unmatched_columns:
+        their_name = next(iter(unmatched_columns.values()))
         raise UspaceError(f"--column names {their_name!r}, but no table here has such a column.")
     return cells
 
@@ -351,11 +351,11 @@ def _as_task(cell: RawCell, task: str) -> RawCell:
     old_task = cell.info.task
     keys = []
     for key in cell.rows[columns.QUESTION]:
-        if cell.info.question_form == "text":
-            # `startswith` would also match a real question whose first word is the task's name.
+        is_prefixed = key.startswith(f"{old_task} ")
+        if is_prefixed and cell.info.question_form == "text":
+            # Unlike a hash, a question can start with the task's name by chance, as "translate this
+            # into French" does. A real prefix is followed only by an id or a very short text.
             is_prefixed = has_task_prefix(key, old_task)
-        else:  # The keys without a prefix are hashes.
-            is_prefixed = key.startswith(f"{old_task} ")
         if is_prefixed:
             keys.append(task + key.removeprefix(old_task))
         else:

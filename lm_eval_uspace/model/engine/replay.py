@@ -84,7 +84,9 @@ def _read_batch(
     coordinates = torch.zeros(len(batch), width, COORDINATES_PER_TOKEN)
     hidden_size = runner.architecture.width
     readouts = torch.full((len(batch), hidden_size), torch.nan)
-    chunk_size = passes.chunk  # `passes.run` lowers this number if a row does not fit in memory.
+    # `passes.chunk` is an integer, the most positions in a chunk. It is halved when a row does not
+    # fit in memory. Using it as the limit for the logits too makes them shrink along with it.
+    max_logit_positions = passes.chunk
     # The model reads a chunk of consecutive positions at a time. `chunk.states` is the read-out
     # block's output at those positions, [rows, positions, hidden size].
     for chunk in passes.chunks(batch):
@@ -92,9 +94,8 @@ def _read_batch(
         chunk_end = chunk.start + chunk_width
         columns = slice(chunk.start, chunk_end)
         coordinates[:, columns] = runner.coordinates(chunk.states).cpu()
-        signals[:, columns] = _chunk_signals(
-            runner, chunk, next_tokens[:, columns], positions_per_step=chunk_size
-        )
+        chunk_targets = next_tokens[:, columns]
+        signals[:, columns] = _chunk_signals(runner, chunk, chunk_targets, max_logit_positions)
         for row, position in enumerate(readout_positions):
             # If a job has no generated token, `position` lies in the padding after its prompt. The
             # row's read-out then stays NaN.
@@ -113,21 +114,21 @@ def _read_batch(
 
 
 def _chunk_signals(
-    runner: ModelRunner, chunk: ForcedChunk, next_tokens: Tensor, positions_per_step: int
+    runner: ModelRunner, chunk: ForcedChunk, next_tokens: Tensor, max_logit_positions: int
 ) -> Tensor:
     """Compute the signals [rows, positions, 4] of the token after each of a chunk's positions.
 
     `chunk.output_mask` [rows, positions] is True from the last token of a row's prompt to the row's
     end. All other positions get zeros.
 
-    Logits need much memory, so they are computed for at most `positions_per_step` positions at a
+    Logits need much memory, so they are computed for at most `max_logit_positions` positions at a
     time, counted over all rows.
     """
     signals = torch.zeros(*chunk.output_mask.shape, SIGNALS_PER_TOKEN)
     wanted_pairs = chunk.output_mask.nonzero()  # [count, 2] The (row, column) of each True.
     if len(wanted_pairs) == 0:  # The chunk lies wholly within the prompts.
         return signals
-    for pairs in wanted_pairs.split(positions_per_step):
+    for pairs in wanted_pairs.split(max_logit_positions):
         rows, columns = pairs.T
         # `head_inputs` are the hidden states that enter the model's output layer.
         logits = runner.logits(chunk.head_inputs[rows, columns])

@@ -79,7 +79,8 @@ def _comparisons_section(analysis: Analysis) -> Section:
 
 def _introduction(comparisons: list[ScoreComparison]) -> Iterator[str]:
     """Yield a paragraph for each family, which is a set of pairs that are tested together."""
-    # Tasks with generated answers and tasks with ranked options can have different families.
+    # In some tasks the model generates no text, and only ranks the given options by likelihood.
+    # Such tasks have other scores, and so can have a different family.
     by_family = group_by(comparisons, lambda comparison: tuple(comparison.family.pairs))
     for family_comparisons in by_family.values():
         family = family_comparisons[0].family
@@ -147,16 +148,17 @@ def _section_by_scope(
         tables = _comparison_tables(f"{table_title}: {scope.name}", scope_comparisons)
         parts.append(Section(scope.name, answer=conclusion, tables=tables))
 
-    # A phrase such as "2 of 6 models" must not count the mean across models as a further model.
-    single_model_scopes = analysis.layout.by_model
-    not_compared = [scope for scope in single_model_scopes if scope not in by_scope]
+    # The totals in phrases such as "2 of 6 models" cover the main scopes, except for the means
+    # across models, which would count each model a second time.
+    tallied_scopes = analysis.layout.by_model
+    not_compared = [scope for scope in tallied_scopes if scope not in by_scope]
     if not_compared and parts:
-        left_out = count_out_of(not_compared, single_model_scopes)
+        left_out = count_out_of(not_compared, tallied_scopes)
         text = [*text, f"Left out, since they lack these scores: {left_out}."]
 
     summary = None
     if len(parts) > 1:  # With a single subsection, its conclusion serves as the summary.
-        to_summarise = [each for each in with_both_scores if each.scope in single_model_scopes]
+        to_summarise = [each for each in with_both_scores if each.scope in tallied_scopes]
         summary = list(_summary(to_summarise))
     # If only one of several scopes has the scores, the reader must be told which scope that is.
     report_has_several_scopes = len(analysis.layout.main) > 1
@@ -255,13 +257,13 @@ def _result_rows(comparisons: Sequence[ScoreComparison]) -> Rows:
     The `*_undecided_*` columns are present only if some comparison has undecided answers.
     """
     # Despite their name, the `*_with_truncated` columns include all failed answers.
-    ways = {"with_truncated": WITH_FAILURES}
+    way_by_suffix = {"with_truncated": WITH_FAILURES}
     if UNDECIDED_RIGHT in _ways_of(comparisons):  # `UNDECIDED_WRONG` always comes with it.
-        ways |= {"undecided_right": UNDECIDED_RIGHT, "undecided_wrong": UNDECIDED_WRONG}
+        way_by_suffix |= {"undecided_right": UNDECIDED_RIGHT, "undecided_wrong": UNDECIDED_WRONG}
     header = ["model", "task", "family", "first", "second", "metric"]
     header += ["difference", "low", "high", "level", "n", "verdict", "reason"]
-    for name in ways:
-        header += [f"difference_{name}", f"low_{name}", f"high_{name}"]
+    for suffix in way_by_suffix:
+        header += [f"difference_{suffix}", f"low_{suffix}", f"high_{suffix}"]
     yield header
     for comparison in comparisons:
         scope = comparison.scope
@@ -271,7 +273,7 @@ def _result_rows(comparisons: Sequence[ScoreComparison]) -> Rows:
         row += [pair.first, pair.second, pair.metric]
         row += [result.difference, result.low, result.high, result.level, result.n]
         row += [result.verdict, result.reason]
-        for way in ways.values():
+        for way in way_by_suffix.values():
             # A way that is missing here would add no answers, so it gives the same result.
             other = comparison.other_results.get(way, result)
             row += [other.difference, other.low, other.high]

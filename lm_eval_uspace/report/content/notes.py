@@ -99,8 +99,9 @@ def _uneven_averages(analysis: Analysis) -> Iterator[str]:
         for remark in scope.remarks:
             yield f"{scope.name}: {remark}"
         by_task = group_by(scope.cells, lambda cell: cell.task)
-        if scope in layout.means and len(by_task) > 1:
-            continue  # For one model's mean, the next note would repeat the notes on its tasks.
+        is_one_model_on_several_tasks = scope in layout.means and len(by_task) > 1
+        if is_one_model_on_several_tasks:
+            continue  # Each of these tasks has a scope of its own, whose items this loop checks.
         uneven = [task for task, cells in by_task.items() if _hold_different_items(cells)]
         if uneven:
             tasks = join_with_and(uneven)
@@ -180,8 +181,8 @@ def _unmatched_tasks(cells: list[ScoredCell]) -> Iterator[str]:
         if len(task_cells) > 1 and not all(cell.can_be_matched for cell in task_cells):
             yield (
                 f"{task} has rows without an id, so it is not known which questions its seeds and "
-                "models share. Their averages get the widest interval that they could have: add an "
-                "id column to narrow it."
+                "models share. Intervals on their averages therefore assume the worst case, that "
+                "their results are fully correlated. Add an id column to narrow them."
             )
 
 
@@ -196,6 +197,7 @@ def _partial_coverage(analysis: Analysis) -> Iterator[str]:
     for cells in comparable_groups(analysis.cells):
         model = cells[0].model
         total = sum(cell.n_scored for cell in cells)
+        # Scores that cover the same number of answers share one note.
         names_by_count: dict[int, list[str]] = {}
         for name in unfitted_names(cells):
             count = sum(int(cell.scored_rows_with(name).sum()) for cell in cells)

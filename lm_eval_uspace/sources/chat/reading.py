@@ -120,9 +120,9 @@ class CompletionReader:
         content = self.text_with_markers(completion)
         marker = None
         if self.thinking is not False:
-            # `marker_of_any_thinking` returns </think> even if the content has only <think>.
-            # It returns None if the content has no thinking.
+            # An opener is enough to detect the marker: <think> in the content gives </think>.
             marker = self.marker or marker_of_any_thinking(content)
+        expects_thinking = bool(marker or self.thinking)
         inline_markers = content.count(marker) if marker else 0
 
         if _thought_outside_content(completion.reasoning, content, inline_markers):
@@ -133,8 +133,6 @@ class CompletionReader:
         if marker and inline_markers:
             _, _, answer = content.partition(marker)
             return SplitText(thinks=True, markers=inline_markers, answer=answer.lstrip())
-        # Thinking is expected if the user's options imply it, or if the content has an opener.
-        expects_thinking = marker or self.thinking
         if expects_thinking:  # The content has no marker, so the thinking never ended.
             return SplitText(thinks=True, markers=0, answer="")
         return SplitText(thinks=False, markers=0, answer=content)
@@ -185,8 +183,10 @@ class CompletionReader:
             lacks["answer_start"] = "the server's tokens do not show where the answer starts"
 
         token_ids = completion.token_ids or [UNKNOWN_TOKEN_ID] * count
-        # If the server sent log-probabilities, count the tokens at the end that did not get one.
-        n_unlisted = max(0, count - len(completion.logprob)) if completion.logprob else 0
+        # Scores skip the unlisted tokens at the trace's end. If the server listed no token at all,
+        # none is skipped, and `lacks` says that the log-probabilities are missing.
+        n_listed = len(completion.logprob or [])
+        n_unlisted = max(0, count - n_listed) if n_listed else 0
         top_entropy = completion.top_entropy
         topk_ids, topk_logprobs = completion.top_candidates(count)
         # The prompt's ids, the hidden state and the vocabulary's size are left empty or 0. A replay

@@ -108,6 +108,7 @@ def replay_setup(
         )
     # All prompts of a log have the same format, so it is enough to look at the first.
     first = saved.read(saved.answers[0])
+    # Chat messages imply that a chat template was applied.
     templated = bool(saved.results.get("chat_template") or first.messages)
     system = system or saved.results.get("system_instruction")
     # A `gen_prefix` is text that the task supplies as the start of the model's answer. If the
@@ -129,9 +130,8 @@ def with_raw_prompt(answer: ItemCompletion, spec: ModelSpec) -> ItemCompletion:
     A raw prompt is exactly what the model read, so it already includes any chat template. It must
     not stay in `messages`, where the replay would apply a template to it a second time.
 
-    As `prompt_ids`, the raw prompt serves as a check. The replay builds its own prompt from
-    `answer.item`, and compares the two to detect an answer that was generated under another
-    template.
+    The replay then builds the prompt from `answer.item`, so the item must have one. It uses
+    `prompt_ids` only as a check, to detect an answer that was generated under another template.
     """
     assert answer.messages  # A raw prompt is stored as the content of a message.
     raw_prompt = answer.messages[-1]["content"]
@@ -149,7 +149,8 @@ def replayable(
     answer: ItemCompletion, saved: SavedAnswers, spec: ModelSpec, setup: Setup
 ) -> ItemCompletion:
     """Check that an answer has a prompt to replay, and work out a logged sample's finish reason."""
-    has_prompt = bool(answer.item.prompt or answer.messages)  # As a text, or as chat messages.
+    # The replay needs a text or chat messages to build a prompt from. Token ids are not enough.
+    has_prompt = bool(answer.item.prompt or answer.messages)
     if not has_prompt:
         raise UspaceError(
             f"{answer.where} does not say what was asked, so it cannot be replayed. Name its task "
