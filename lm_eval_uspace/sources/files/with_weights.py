@@ -130,8 +130,8 @@ def with_raw_prompt(answer: ItemCompletion, spec: ModelSpec) -> ItemCompletion:
     A raw prompt is exactly what the model read, so it already includes any chat template. It must
     not stay in `messages`, where the replay would apply a template to it a second time.
 
-    The replay then builds the prompt from `answer.item`, so the item must have one. It uses
-    `prompt_ids` only as a check, to detect an answer that was generated under another template.
+    The replay then builds the prompt from `answer.item`, so the item must have one. It compares
+    that prompt with `prompt_ids`, to detect an answer that was generated under another template.
     """
     assert answer.messages  # A raw prompt is stored as the content of a message.
     raw_prompt = answer.messages[-1]["content"]
