@@ -181,7 +181,7 @@ _SENTENCE_END = re.compile(r"[.!?]\s|\n")
 _MOST_WORDS_IN_BRIEF_SENTENCE = 8
 _ANY_DENIAL = _any_of(
     _NOT,
-    _KOREAN_IS_NOT,
+    f"{_KOREAN_IS_NOT}(?!면)",  # Korean: "is not". With 면 after it, the word means "or".
     "않",  # Korean: "does not"
     "不是",  # Chinese: "is not"
     "では(?:な|ありません)",  # Japanese: "is not", in its plain and its polite form

@@ -315,3 +315,7 @@ def test_few_of_evounas_answers_are_undecided_and_no_more_are_misjudged_than_in_
 @pytest.mark.parametrize("text", ["수도가 아닙니다", "수도가 아닐 것이다", "首都ではありません"])
 def test_a_polite_denial_is_a_denial(text):
     assert has_denial(text)
+
+
+def test_the_korean_word_for_or_is_no_denial():
+    assert not has_denial("수도는 캔버라입니까, 아니면 시드니입니까?")
