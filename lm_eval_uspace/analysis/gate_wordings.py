@@ -193,6 +193,8 @@ def _by_question_form(
     yes_no = candidates & {YES_NO_WORDING, with_passage_field(YES_NO_WORDING)}
     general = candidates - bare - yes_no
 
+    if general and kind == "sentence":
+        return general
     # By default, a task sends a conversation unchanged, even if it ends with a yes-or-no question.
     # The gate does the same, unless the caller asks for the yes-or-no wording.
     if bare and is_conversation and kind != "yes_no":

@@ -127,3 +127,11 @@ def test_a_wording_without_a_field_fits_only_its_own_text():
     assert has_wording(as_asked("Name the wood."), wordings)
     assert has_wording(as_asked("Be brief. Which wood?"), wordings)
     assert not has_wording(as_asked("Name the wood. Name the wood."), wordings)
+
+
+def test_a_conversation_of_the_kind_sentence_gets_the_wording_that_a_task_gives_it():
+    wordings = [("short", "{question}"), ("short", "Be brief. {question}")]
+    rest = {"options": [], "subject": "", "context": None, "columns": {}, "is_imported": False}
+    assert worded_prompt(wordings, BOAT, kind="", **rest) == BOAT
+    worded = worded_prompt(wordings, BOAT, kind="sentence", **rest)
+    assert worded[-1]["content"] == "Be brief. What is my boat?"
