@@ -62,7 +62,7 @@ class _StoredItems:
         """Add an answer. Raise an error if another part has a different answer to its item."""
         item_id = record[columns.ID]
         first = self.records.setdefault(item_id, record)
-        if first[stored_answers.CONTENT_HASH] != record[stored_answers.CONTENT_HASH]:
+        if first[stored_answers.OUTPUT_IDENTITY] != record[stored_answers.OUTPUT_IDENTITY]:
             first_cell, cell = first[stored_answers.STORED_CELL], record[stored_answers.STORED_CELL]
             raise UspaceError(
                 f"{first_cell.run.path} and {cell.run.path} hold different answers to item "

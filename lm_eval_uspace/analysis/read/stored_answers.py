@@ -35,7 +35,7 @@ Record = dict[str, Any]
 
 STORED_CELL = "folder"
 """The stored `Cell` that holds the answer."""
-CONTENT_HASH = "content"
+OUTPUT_IDENTITY = "content"
 """A text that identifies the model's output: a hash, or the index of the likeliest option.
 
 If several folders of one run hold an answer to the same item, `run_cell.py` requires these texts to
@@ -81,7 +81,7 @@ def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Rec
         columns.FORCED: bool(trace.forced),
         columns.STORED_ANSWER: answer,
         STORED_CELL: cell,
-        CONTENT_HASH: digest([trace.text, len(trace.token_ids), trace.finish]),
+        OUTPUT_IDENTITY: digest([trace.text, len(trace.token_ids), trace.finish]),
         SCORES: dict(scores),
         ABSENT_SCORES: scores.absent,
         VERDICTS: verdicts,
@@ -131,7 +131,7 @@ def choice_record(cell: Cell, stored: Json, metric: str) -> Record:
         STORED_CELL: cell,
         # The likeliest option identifies the output. The exact log-likelihoods would vary with the
         # batch, and the prediction would vary with `metric`.
-        CONTENT_HASH: str(np.argmax(option_logprobs)),
+        OUTPUT_IDENTITY: str(np.argmax(option_logprobs)),
         SCORES: scores,
         ABSENT_SCORES: {} if values else dict.fromkeys(CHOICE_SCORES, NO_TEXTS_REASON),
         VERDICTS: {metric: Verdict.none(failure) if failure else Verdict.from_task_metric(correct)},
