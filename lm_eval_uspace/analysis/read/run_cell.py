@@ -259,8 +259,8 @@ def _fill_in_missing_labels(records: list[Record], rule: str) -> None:
 
 def _is_wrong(record: Record, verdict: Verdict) -> bool:
     # A failed answer, such as a truncated one, is still right if a built-in task's metric accepts
-    # it. Only a built-in task's failed answers have a `TASK_VERDICT`.
-    return not (verdict.correct or record.get(stored_answers.TASK_VERDICT))
+    # it. Only a built-in task's failed answers have a `CORRECT_DESPITE_FAILURE`.
+    return not (verdict.correct or record.get(stored_answers.CORRECT_DESPITE_FAILURE))
 
 
 def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
@@ -318,7 +318,7 @@ def _optional_columns(
     answers = _gather(records, columns.STORED_ANSWER)
     # A built-in task's metric also grades failed answers, such as truncated ones.
     is_failed_but_graded = [
-        record.get(stored_answers.TASK_VERDICT) is not None for record in records
+        record.get(stored_answers.CORRECT_DESPITE_FAILURE) is not None for record in records
     ]
     optional = {
         columns.QUESTION: _question_keys(parts, records),

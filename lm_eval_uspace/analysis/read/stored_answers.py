@@ -46,7 +46,7 @@ ABSENT_SCORES = "absent"
 """The scores that the answer's source cannot give, each with the reason."""
 VERDICTS = "verdicts"
 """The verdicts by rule name. A person's label, if there is one, is under the name `LABELS`."""
-TASK_VERDICT = "task_verdict"
+CORRECT_DESPITE_FAILURE = "task_verdict"
 """The verdict that a built-in task's metric gave on a failed answer, such as a truncated one."""
 HIDDEN_STATE = "state"
 """The hidden state at the read-out."""
@@ -100,7 +100,9 @@ def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Rec
         # the logits were NaN or infinite, which makes the text meaningless.
         has_failed = trace.failure_status is not None
         if has_failed and trace.failure_status != "non_finite":
-            record[TASK_VERDICT] = cell.task_verdicts(item.id, trace.answer).get(grader.metric)
+            record[CORRECT_DESPITE_FAILURE] = cell.task_verdicts(item.id, trace.answer).get(
+                grader.metric
+            )
     elif item.kind != "short":  # A short answer is free text, with no letter or formula to show.
         record[columns.PREDICTION] = fit_spreadsheet_cell(verdicts[grader.rule].prediction or "")
     return record
