@@ -205,7 +205,7 @@ def _read_items(
                 continue
             if trace.item_id not in stored.records:  # Two parts can hold the same answer.
                 stored.leaks.see(trace)
-            stored.add(stored_answers.trace_record(part, trace, grader, keep=keep))
+            stored.add(stored_answers.record_of_trace(part, trace, grader, keep=keep))
     return stored
 
 
@@ -240,7 +240,7 @@ def _judge_has_read_any(records: list[Record]) -> bool:
 def _drop_unused_judge_verdicts(records: list[Record], rule: str) -> None:
     """Remove the verdicts under `JUDGE`, unless the judge is the rule or has read some answer.
 
-    `trace_record` adds a `JUDGE` verdict to every answer if the store holds any verdict of the
+    `record_of_trace` adds a `JUDGE` verdict to every answer if the store holds any verdict of the
     judge, even for another cell. That verdict may be just "ungraded". Without this removal, the
     report would list the judge as a rule of cells that it never read.
     """

@@ -58,7 +58,7 @@ UNLISTED_TOKENS = "unlisted"
 """How many of the answer's tokens the server counted, but gave no log-probability for."""
 
 
-def trace_record(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Record:
+def record_of_trace(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Record:
     """Grade and score a generated answer.
 
     If `keep` is True, the verdict of the chosen rule (`grader.rule`) is also stored in the run.
