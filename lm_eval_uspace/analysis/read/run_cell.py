@@ -193,7 +193,7 @@ def _read_items(
             # Such a run has no traces. It stores the log-likelihoods of each item's options.
             for item_id, choice in part.records(CHOICES_ARTIFACT_KIND).items():
                 if only is None or item_id in only:
-                    stored.add(stored_answers.choice_record(part, choice, str(grader.metric)))
+                    stored.add(stored_answers.record_of_ranking(part, choice, str(grader.metric)))
             continue
         if only is None:
             traces = part.traces(on_damaged=stored.damaged.append)

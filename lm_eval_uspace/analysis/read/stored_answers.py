@@ -108,7 +108,7 @@ def record_of_trace(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> 
     return record
 
 
-def choice_record(cell: Cell, stored: Json, metric: str) -> Record:
+def record_of_ranking(cell: Cell, stored: Json, metric: str) -> Record:
     """Grade and score an item whose options were ranked by log-likelihood.
 
     `stored` is the item's stored data, and `metric` is the lm-eval metric that ranks the options.
