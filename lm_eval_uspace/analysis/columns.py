@@ -58,7 +58,7 @@ STORED_ANSWER = "stored"
 ARRAY_ROW = "array_row"
 """The answer's row in arrays that its cell keeps outside the table, such as the hidden states."""
 
-TENTHS = 10
+N_TENTHS = 10
 """The number of equal parts into which an answer's thinking is split.
 
 For each part, a cell keeps the mean share of each category of doubt, in an array outside the table.

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lm_eval_uspace.analysis.cell import ScoredCell
-from lm_eval_uspace.analysis.columns import DOUBT_SHARES, TENTHS
+from lm_eval_uspace.analysis.columns import DOUBT_SHARES, N_TENTHS
 from lm_eval_uspace.analysis.numbers.estimates import LEVEL, Estimate, Estimates
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.verdicts import without_zero_width_on_few_items
@@ -188,7 +188,7 @@ def doubt_shares(scope: Scope) -> DoubtShares | None:
     shares: dict[tuple[str, str, int | None], Floats] = {}
     for group, in_group in (("right", ~wrong), ("wrong", wrong)):
         for index, category in enumerate(DOUBT_KINDS):
-            for number in range(1, TENTHS + 1):
+            for number in range(1, N_TENTHS + 1):
                 in_tenth = by_tenth[:, number - 1, index]
                 shares[category, group, number] = np.where(in_group, in_tenth, np.nan)
         for index, category in enumerate(DOUBT_KINDS):

@@ -202,13 +202,13 @@ def _doubt_shares(trace: Trace) -> Record:
     # The read-out is at the end of the thinking, or of the answer if there is no thinking.
     shares = doubt_shares(trace.coordinates[: trace.readout + 1])  # [tokens, 4]
     # The tenth, from 0 to 9, in which each token lies.
-    tenths = np.arange(len(shares)) * columns.TENTHS // len(shares)
+    tenths = np.arange(len(shares)) * columns.N_TENTHS // len(shares)
     sums_by_category = [
-        np.bincount(tenths, weights=category_shares, minlength=columns.TENTHS)
+        np.bincount(tenths, weights=category_shares, minlength=columns.N_TENTHS)
         for category_shares in shares.T
     ]
     sums = np.column_stack(sums_by_category)  # [10, 4]
-    n_tokens = np.bincount(tenths, minlength=columns.TENTHS)  # [10]
+    n_tokens = np.bincount(tenths, minlength=columns.N_TENTHS)  # [10]
     means = ratio(sums, n_tokens[:, None])  # NaN for a tenth without tokens.
     at_readout = dict(zip(columns.DOUBT_SHARES, shares[-1].tolist(), strict=True))
     return {SHARES_BY_TENTH: means, **at_readout}

@@ -15,7 +15,7 @@ A `DoubtShares` holds two dictionaries, whose entries are values with confidence
 
 from collections.abc import Iterator, Mapping
 
-from lm_eval_uspace.analysis.columns import TENTHS
+from lm_eval_uspace.analysis.columns import N_TENTHS
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.studies import (
     DoubtShares,
@@ -101,7 +101,7 @@ def _summary(all_shares: Mapping[Scope, DoubtShares]) -> Iterator[str]:
 
 def _plots(_scope: Scope, shares: DoubtShares) -> Iterator[Plot]:
     """Yield a plot with a panel for each kind of doubt, showing its share along the thinking."""
-    tenths = range(1, TENTHS + 1)
+    tenths = range(1, N_TENTHS + 1)
     figure = column_figure(height=3.4)  # In inches.
     panels = figure.subplots(2, 2, sharex=True)
     figure.subplots_adjust(left=0.18, bottom=0.14, right=0.98, top=0.85, wspace=0.45, hspace=0.35)
