@@ -65,7 +65,7 @@ def marker_of_opened_block(text: str) -> str | None:
     return None
 
 
-def marker_of_any_thinking(text: str) -> str | None:
+def find_thinking_marker(text: str) -> str | None:
     """Return the marker of any thinking in the text, or None.
 
     Unlike `marker_of_opened_block`, this also finds a block that the prompt opened. The text then
@@ -122,7 +122,7 @@ class LeakCounter:
         """Count the leaks in one trace."""
         # If the model was run as a reasoning model, its thinking is expected, and is no leak.
         if not trace.thinking:
-            marker = marker_of_any_thinking(trace.text)
+            marker = find_thinking_marker(trace.text)
             if marker:
                 self.thinking[marker] += 1
         tokens = unknown_tokens(trace)

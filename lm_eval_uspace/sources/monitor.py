@@ -7,7 +7,7 @@ Local generation calls `see` as each answer ends. The threads that query a serve
 import logging
 from collections import Counter
 
-from lm_eval_uspace.model.leaks import LeakCounter, advice_for_marker, marker_of_any_thinking
+from lm_eval_uspace.model.leaks import LeakCounter, advice_for_marker, find_thinking_marker
 from lm_eval_uspace.store.trace import Finish, Trace
 from lm_eval_uspace.utils.console import Progress
 from lm_eval_uspace.utils.errors import UspaceError
@@ -168,7 +168,7 @@ class GenerationMonitor(Progress):
         """Raise an error if a model that is assumed not to think has written a marker."""
         if not self.assumes_no_thinking:
             return
-        marker = marker_of_any_thinking(text)
+        marker = find_thinking_marker(text)
         if marker:
             excerpt = repr(text)[:80]
             raise UspaceError(

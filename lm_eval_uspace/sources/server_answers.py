@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from lm_eval_uspace.model.leaks import marker_of_any_thinking, marker_of_opened_block
+from lm_eval_uspace.model.leaks import find_thinking_marker, marker_of_opened_block
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.completion_store import CompletionStore
 from lm_eval_uspace.sources.chat.reading import CompletionReader
@@ -206,7 +206,7 @@ def _is_for_builtin_task(setup: Setup) -> bool:
 
 def _thinking_began_in_prompt(content: str) -> bool:
     """Return whether a text ends a thinking block without opening it: "Hm.</think>Paris"."""
-    has_thinking = bool(marker_of_any_thinking(content))
+    has_thinking = bool(find_thinking_marker(content))
     opens_the_block = bool(marker_of_opened_block(content))  # With a tag such as `<think>`.
     return has_thinking and not opens_the_block
 

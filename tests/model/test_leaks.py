@@ -11,7 +11,7 @@ from made_runs import Report, make_trace
 
 from lm_eval_uspace import UspaceError, load_model
 from lm_eval_uspace.model.leaks import (
-    marker_of_any_thinking,
+    find_thinking_marker,
     marker_of_opened_block,
     unknown_tokens,
 )
@@ -45,7 +45,7 @@ def quiet_thinker(tmp_path_factory):
 )
 def test_only_a_block_with_text_in_it_is_thinking(text, opened, any_thinking):
     assert marker_of_opened_block(text) == opened
-    assert bool(marker_of_any_thinking(text)) == any_thinking
+    assert bool(find_thinking_marker(text)) == any_thinking
 
 
 @pytest.mark.slow

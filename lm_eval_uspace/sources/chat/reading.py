@@ -24,7 +24,7 @@ from lm_eval_uspace.model.leaks import (
     JOINED_MARKERS_AND_OPENERS,
     OPENER_BY_MARKER,
     SPECIAL_TOKEN,
-    marker_of_any_thinking,
+    find_thinking_marker,
 )
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.store.trace import DOUBT_KINDS, UNKNOWN_TOKEN_ID, Floats32, Need, Signal, Trace
@@ -113,7 +113,7 @@ class CompletionReader:
         """Return whether the text has the user's marker, or thinking in any known format."""
         if self.marker and self.marker in text:
             return True
-        return bool(marker_of_any_thinking(text))
+        return bool(find_thinking_marker(text))
 
     def split(self, completion: Completion) -> SplitText:
         """Detect the completion's thinking, count its markers, and extract its answer."""
@@ -121,7 +121,7 @@ class CompletionReader:
         marker = None
         if self.thinking is not False:
             # An opener is enough to detect the marker: <think> in the content gives </think>.
-            marker = self.marker or marker_of_any_thinking(content)
+            marker = self.marker or find_thinking_marker(content)
         expects_thinking = bool(marker or self.thinking)
         inline_markers = content.count(marker) if marker else 0
 
@@ -244,7 +244,7 @@ def _thought_outside_content(reasoning: str | None, content: str, inline_markers
     if is_sent_apart:
         return True
     # `reasoning` is blank, so the server either left the thinking in the content or hid it.
-    is_in_content = inline_markers or marker_of_any_thinking(content)
+    is_in_content = inline_markers or find_thinking_marker(content)
     return not is_in_content
 
 
