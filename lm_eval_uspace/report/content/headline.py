@@ -40,7 +40,7 @@ from lm_eval_uspace.report.content.leads import (
     short_verdict,
     side_by_side_table,
 )
-from lm_eval_uspace.report.content.score_tables import terminal_auroc_table
+from lm_eval_uspace.report.content.score_tables import narrow_auroc_table
 from lm_eval_uspace.report.content.shown import side_by_side_rows
 from lm_eval_uspace.report.content.trust import trust_question
 from lm_eval_uspace.report.content.unscored import describe_gap_change, describe_way
@@ -80,7 +80,7 @@ def overview(analysis: Analysis) -> ReportTable | None:
         caption = f"In percent, with 95% intervals; 50 is chance.{more}"
         # If other scopes were left out, the title says which scope the table shows.
         title = scopes[0].name if len(analysis.layout.by_model) > 1 else ""
-        return replace(terminal_auroc_table(scopes[0], names), title=title, caption=caption)
+        return replace(narrow_auroc_table(scopes[0], names), title=title, caption=caption)
     caption = f"AUROC in percent, raw / length-controlled; 50 is chance.{more}"
     return replace(side_by_side_table(scopes, names, ["auroc", "auroc_lc"]), caption=caption)
 

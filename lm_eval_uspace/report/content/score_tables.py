@@ -1,6 +1,6 @@
 """The report's main tables: a row for each score, with its raw and length-controlled metrics.
 
-There are three layouts of the same numbers: `terminal_auroc_table` for the terminal,
+There are three layouts of the same numbers: `narrow_auroc_table` for the terminal,
 `score_tables` for the page and Markdown, and `printable_score_tables` for LaTeX. Each is put
 together from columns.
 
@@ -157,7 +157,7 @@ class _ColumnBuilder:
         return [self.scope.estimate(name, metric) for name in self.names]
 
 
-def terminal_auroc_table(scope: Scope, names: list[str]) -> ReportTable:
+def narrow_auroc_table(scope: Scope, names: list[str]) -> ReportTable:
     """Return the AUROC of the named scores, in a table that is narrow enough for the terminal."""
     build = _ColumnBuilder(scope, names)
     columns = [
