@@ -125,7 +125,7 @@ class GateConditions:
 
         # The *live* request is the new one, in `body`. To compare with it, the labelled values get
         # defaults for sampling options that were omitted, or lose those that the server ignores.
-        labelled_values = gate_requests.comparable_with_live(self._labelled_requests, settings)
+        labelled_values = gate_requests.align_with_live(self._labelled_requests, settings)
         live_values = gate_requests.live_values(body)
         reason = self._why_other_settings(labelled_values, live_values)
         item_without_id = conversation_item("", body["messages"])

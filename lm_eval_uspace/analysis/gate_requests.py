@@ -214,7 +214,7 @@ def live_values(body: Json) -> dict[str, list]:
     return _with_omitted_sampling(values)
 
 
-def comparable_with_live(labelled: RequestValues, settings: RunSettings) -> dict[str, list]:
+def align_with_live(labelled: RequestValues, settings: RunSettings) -> dict[str, list]:
     """Return the labelled requests' values, in the form to compare with `live_values`."""
     values = dict(labelled)
     # A whole request always gives this key a value, even if only {}. The key is absent if a log
