@@ -222,7 +222,7 @@ class GateConditions:
         """
         # A system message such as "Use this: <passage>" differs for each question. So only its
         # *frame*, the fixed text around the passage, is compared.
-        comparable_actual = gate_requests.with_frames(actual, labelled)
+        comparable_actual = gate_requests.with_frame_names(actual, labelled)
         # `request_mismatches` lists the actual values that no labelled request had.
         differences = request_mismatches(labelled, comparable_actual)
         differences += run_differences

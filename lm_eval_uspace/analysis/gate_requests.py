@@ -157,7 +157,7 @@ def varying_fields(run: RunFolder) -> list[str]:
     return sorted(all_names - constant_fields.keys())
 
 
-def with_frames(values: RequestValues, labelled: RequestValues) -> dict[str, list]:
+def with_frame_names(values: RequestValues, labelled: RequestValues) -> dict[str, list]:
     """Return `values`, with each system message that fits a frame replaced by that frame's name.
 
     The frames are those in `labelled`. Such a message then compares as equal to the labelled ones.
