@@ -164,7 +164,7 @@ class Scope:
         return any(cell.info.shortfall.is_too_biased_to_measure for cell in self.cells)
 
     @property
-    def is_equally_long(self) -> bool:
+    def has_constant_length(self) -> bool:
         """Whether all scored answers within each cell have the same length."""
         return all(len(np.unique(cell.length[cell.scored])) == 1 for cell in self.cells)
 

@@ -218,7 +218,7 @@ def _length_alone_sentence(scope: Scope) -> str:
         return f"{cannot_say}: most of the tasks are too small for length control."
     if math.isnan(controlled.value):
         return f"{cannot_say}: {why_no_length_control(scope.cells)}."
-    if scope.is_equally_long:
+    if scope.has_constant_length:
         return "All answers are equally long, so length control has nothing to control here."
     if scope.has_single_length_bin:  # The lengths vary, but ties put a whole cell into one bin.
         return f"{cannot_say}: too many answers have the same length to sort them into bins."

@@ -156,7 +156,7 @@ def _has_weak_length_control(scope: Scope) -> bool:
     bins_hold_enough = all(cell.usable_share >= LOW_USABLE_SHARE for cell in scope.cells)
     has_poor_bins = scope.has_single_length_bin or not bins_hold_enough
     # If a cell's answers all have one length, then length has no effect to control for.
-    return has_poor_bins and not scope.is_equally_long
+    return has_poor_bins and not scope.has_constant_length
 
 
 def _rule_dependence_warnings(lead: ScoreComparison, analysis: Analysis) -> Iterator[str]:
