@@ -156,7 +156,7 @@ class Scope:
         return any(cell.lacks_many_answers for cell in self.cells)
 
     @property
-    def has_sparse_biased_labels(self) -> bool:
+    def has_severe_label_bias(self) -> bool:
         """Whether any cell gets no metrics because its labels are both biased and sparse.
 
         Bias alone is not enough: a cell that lacks only a few labels is still measured.

@@ -255,7 +255,7 @@ def _entry(estimates: Sequence[Interval], remark: str = "") -> TableEntry:
 
 def many_answers_lack(scope: Scope, name: str) -> bool:
     """Return whether too few answers have this score to rank it against the others."""
-    if scope.has_sparse_biased_labels:
+    if scope.has_severe_label_bias:
         # The labelled answers were not chosen at random, so no AUROC was computed. The test below
         # needs that AUROC's number of answers, `n`, and would wrongly report a lack.
         return False

@@ -141,7 +141,7 @@ def _length_summary(scopes: list[Scope]) -> Iterator[str]:
 def _scope_plots(scope: Scope, layout: ScopeLayout) -> list[Plot]:
     """Draw a scope's plots. A mean over tasks or models gets only the AUROC plot."""
     # If the labelled answers are not a random sample, the report computes no metrics to plot.
-    if scope.has_sparse_biased_labels:
+    if scope.has_severe_label_bias:
         return []
     plots = [auroc_plot(scope)]
     if scope in layout.tasks:

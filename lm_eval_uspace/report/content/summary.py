@@ -62,7 +62,7 @@ def _rows(scope: Scope) -> list[list[str]]:
     The scores shown are those in lm-eval's results table (`in_table`), and the user's formulas.
     """
     # If only a biased sample of the answers is labelled, an AUROC would mislead.
-    if scope.has_sparse_biased_labels:
+    if scope.has_severe_label_bias:
         return []
     shown = {name for name, score in SCORES.items() if score.in_table}
     for cell in scope.cells:
