@@ -14,8 +14,8 @@ from dataclasses import replace
 from lm_eval_uspace.analysis.cell import ScoredCell, comparable_groups
 from lm_eval_uspace.analysis.numbers.estimates import Estimates, seeds_by_task
 from lm_eval_uspace.analysis.numbers.scopes import (
-    ALL_CHOICE_TASKS,
     ALL_MODELS,
+    ALL_OPTION_RANKING_TASKS,
     ALL_TASKS,
     Scope,
     ScopeLayout,
@@ -49,7 +49,7 @@ def make_layout(
         # Generated tasks and option-ranking tasks get separate means. If the report has both types,
         # the mean of the option-ranking tasks needs a name of its own.
         if has_generated_tasks and mean_cells[0].info.ranks_options:
-            return ALL_CHOICE_TASKS
+            return ALL_OPTION_RANKING_TASKS
         return ALL_TASKS
 
     tasks = []

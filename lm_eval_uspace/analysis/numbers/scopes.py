@@ -27,7 +27,7 @@ from lm_eval_uspace.utils.grouping import group_by
 
 ALL_MODELS = "all models"
 ALL_TASKS = "mean over tasks"
-ALL_CHOICE_TASKS = "mean over multiple-choice tasks"
+ALL_OPTION_RANKING_TASKS = "mean over multiple-choice tasks"
 """The name of a second mean, in a report that has both generated and option-ranking tasks.
 
 The two types of task are never averaged together. This mean covers the tasks in which the model
