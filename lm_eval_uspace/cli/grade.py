@@ -14,7 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 from lm_eval_uspace.cli.arguments import add_encoding_argument
-from lm_eval_uspace.grading.grader import Grader, check_grading_is_stored, judge_name
+from lm_eval_uspace.grading.grader import Grader, check_grading_is_available, judge_name
 from lm_eval_uspace.grading.judge import DEFAULT_JUDGE
 from lm_eval_uspace.grading.label_history import HISTORY_COLUMNS, WITHDRAW, history_rows
 from lm_eval_uspace.grading.labels import REPORTED_COLUMN, LabelCounts, store_labels
@@ -196,7 +196,7 @@ def _outcome(verdict: Verdict) -> str:
 def _store_labels(args: argparse.Namespace, runs: list[Run]) -> None:
     """Store the labels from the file that `--labels` names, and say what became of its rows."""
     store = VerdictStore(runs)
-    check_grading_is_stored(args.grading, _cells_of(runs), store)
+    check_grading_is_available(args.grading, _cells_of(runs), store)
     counts = store_labels(
         args.labels.expanduser(),
         runs,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from lm_eval_uspace.analysis.read.training_sample import training_sample
 from lm_eval_uspace.cli.arguments import parse_comma_list
-from lm_eval_uspace.grading.grader import check_grading_is_stored
+from lm_eval_uspace.grading.grader import check_grading_is_available
 from lm_eval_uspace.scores.baselines.context import ScoringContext, parse_whole_number
 from lm_eval_uspace.scores.baselines.method import ScoringMethod
 from lm_eval_uspace.scores.baselines.plan import ScoringPlan
@@ -82,7 +82,7 @@ def run_scoring_methods(
     store = VerdictStore(selection.run for selection in selections)
     # Raise an error if the `--grading` rule applies to none of the cells. Also raise one if the
     # rule needs labels, or a judge's verdicts, and the runs have stored none.
-    check_grading_is_stored(args.grading, all_cells(selections), store)
+    check_grading_is_available(args.grading, all_cells(selections), store)
     for selection in selections:
         # A stray file or folder, such as `seed-1 (copy)`, looks like part of a run but is not read.
         warning = selection.run.describe_stray_files()

@@ -67,7 +67,7 @@ def check_grading(asked: str | None, allowed: Iterable[str] = RULES) -> None:
         raise UspaceError(f"There is no grading rule {rule!r} here: choose from {choices}.")
 
 
-def check_grading_is_stored(
+def check_grading_is_available(
     asked: str | None, cells: Sequence[Cell], store: VerdictStore, others: Iterable[str] = ()
 ) -> None:
     """Raise an error if `--grading` applies to none of the stored answers.

@@ -29,7 +29,7 @@ from lm_eval_uspace.data.logs import find_log_files, read_logs, refuse_unsupport
 from lm_eval_uspace.data.tables.reading import is_parquet, read_table
 from lm_eval_uspace.data.tables.table import ColumnSpec
 from lm_eval_uspace.data.user_files import read_records
-from lm_eval_uspace.grading.grader import check_grading_is_stored, usable_metrics
+from lm_eval_uspace.grading.grader import check_grading_is_available, usable_metrics
 from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.run import Run, load_runs
 from lm_eval_uspace.store.run_folder import MANIFEST
@@ -126,7 +126,7 @@ def read_inputs(
     stored_cells = _stored_cells(grouped.runs, notes)
     # An lm-eval metric, such as `exact_match`, can be a grading rule if it is 0 or 1 on every item.
     logged_metrics = [name for log in logs for name in usable_metrics(log.metrics)]
-    check_grading_is_stored(options.grading, stored_cells, store, logged_metrics)
+    check_grading_is_available(options.grading, stored_cells, store, logged_metrics)
     # `rules` says by which grading rule each cell and each log is graded.
     rules = choose_rules(stored_cells, logs, store, options.grading, gate_rules, notes)
     log_cells = [read_log_cell(log, rules.log_metric(log), notes) for log in logs]
