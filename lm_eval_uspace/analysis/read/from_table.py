@@ -27,7 +27,7 @@ from lm_eval_uspace.analysis.read.score_tables import ScoreTable, is_among, with
 from lm_eval_uspace.analysis.read.suspect_columns import (
     pooling_notes,
     truncation_notes,
-    why_no_score,
+    why_not_a_score,
 )
 from lm_eval_uspace.analysis.read.table_questions import QuestionKeys, question_form
 from lm_eval_uspace.analysis.read.table_verdicts import read_verdicts
@@ -84,7 +84,7 @@ def read_score_table(
     # Drop the columns that only copy the verdicts or number the rows.
     for name in list(scores):
         if name != "length" and name.lower() not in named:
-            why = why_no_score(name, scores[name], wrong, scored, rows_by_cell.values())
+            why = why_not_a_score(name, scores[name], wrong, scored, rows_by_cell.values())
             if why:
                 del scores[name]
                 notes.append(f"{name} in {table.path.name} {why}, so it is not ranked as a score.")

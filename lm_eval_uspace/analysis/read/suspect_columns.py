@@ -44,7 +44,7 @@ _FEWEST_LENGTHS = 10
 _A_LETTER = re.compile(r"[^\W\d]")
 
 
-def why_no_score(
+def why_not_a_score(
     name: str, values: Floats, wrong: Bools, scored: Bools, cells: Iterable[Ints]
 ) -> str | None:
     """Return why a numeric column is not a score, or None if it can be one.
