@@ -129,7 +129,7 @@ def read_inputs(
     check_grading_is_available(options.grading, stored_cells, store, logged_metrics)
     # `rules` says by which grading rule each cell and each log is graded.
     rules = choose_rules(stored_cells, logs, store, options.grading, gate_rules, notes)
-    log_cells = [read_log_cell(log, rules.log_metric(log), notes) for log in logs]
+    log_cells = [read_log_cell(log, rules.metric_for_log(log), notes) for log in logs]
     run_cells = read_runs(stored_cells, rules, notes)
 
     cells = run_cells + table_cells + log_cells

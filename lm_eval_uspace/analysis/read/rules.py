@@ -54,7 +54,7 @@ class RuleChoice:
         grading = f"{self.our_rule}+{LABELS}" if labels_overrule else self.our_rule
         return Grader(parts, self.store, grading)
 
-    def log_metric(self, log: SampleLog) -> str | None:
+    def metric_for_log(self, log: SampleLog) -> str | None:
         """Return the metric that grades a log, or None if the log has no binary (0/1) metric."""
         named, _ = split_grading(self.asked)
         preferences = (named, self.task_rules.get(log.task))  # The first usable one is chosen.
