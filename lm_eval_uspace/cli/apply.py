@@ -27,7 +27,7 @@ from lm_eval_uspace.analysis.gate import Decision, Gate, load_gate
 from lm_eval_uspace.analysis.numbers.layout import earlier_versions
 from lm_eval_uspace.analysis.options import ReadingOptions
 from lm_eval_uspace.analysis.read.build import build_table
-from lm_eval_uspace.analysis.read.from_table import read_score_table, row_cells_and_ids
+from lm_eval_uspace.analysis.read.from_table import cell_key_and_id_by_row, read_score_table
 from lm_eval_uspace.analysis.read.inputs import (
     NOTHING_TO_GRADE_ERROR,
     is_score_table,
@@ -175,7 +175,7 @@ def _read_score_table(path: Path, options: ReadingOptions, gate: Gate) -> _Input
     rows = [
         [_as_typed(str(row.values[name])) for name in file_table.columns] for row in file_table.rows
     ]
-    return _Input(table, header, rows, row_cells_and_ids(score_table, table_number))
+    return _Input(table, header, rows, cell_key_and_id_by_row(score_table, table_number))
 
 
 def _open_table(path: Path, renames: dict[str, str], gate: Gate, encoding: str | None) -> Table:

@@ -153,7 +153,7 @@ def read_score_table(
     return cells
 
 
-def row_cells_and_ids(table: ScoreTable, number: int) -> list[tuple[CellKey, str]]:
+def cell_key_and_id_by_row(table: ScoreTable, number: int) -> list[tuple[CellKey, str]]:
     """Return the cell and the id that `read_score_table` assigns to each row."""
     cell_of = {row: key for key, rows in _rows_by_cell(table).items() for row in rows}
     return [(cell_of[row], item_id) for row, item_id in enumerate(_ids(table, number))]
