@@ -1,12 +1,15 @@
-"""`Label`, which is one entry in an answer's history of labels, and `label_key`.
+"""The `Label` class, and the two hashes by which a label is matched to answers.
 
-A label says whether an answer is right for what the model was asked. Its *key* is therefore a hash
-of the whole question, the system instruction, the wording and the answer's text. A label applies to
-every answer with the same key, even under another budget, seed, basis or gold. A second hash, the
-`gold_key`, includes the golds instead of the wording. With that hash, a label also applies where
-the same question, with the same golds, was asked in another wording.
+A label applies to an answer if either hash is equal:
 
-`labels.py` stores labels and looks them up. Keys are stored, so what they hash must not change.
+- `label_key` covers the question, the system instruction, the wording and the answer's text. A
+  label therefore normally carries over to another budget, seed, basis or gold.
+- `gold_key` covers the golds in place of the wording, so a label can carry over to another wording.
+
+Both hashes are stored, so what they cover must not change.
+
+An *imported* answer was generated elsewhere and read from a file. It is either matched to an item
+of a task, or its item is made from its saved request.
 """
 
 from dataclasses import asdict, dataclass, replace
@@ -19,27 +22,27 @@ from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.files import Json, digest
 
 HASH_LENGTH = 24
-"""The number of hexadecimal digits in a label's key and in its id."""
-_STORED_NAMES = {"file_name": "by", "source": "reason"}
-"""The fields of `Label` that have another name in its file. Older releases use these names too."""
+"""The number of hexadecimal digits in a label's id, and in each hash that this module returns."""
+_JSON_NAME_BY_FIELD = {"file_name": "by", "source": "reason"}
+"""The fields of `Label` that are stored under another name, which older releases also use."""
 _YES_OR_NO = ("yes", "no", "true", "false")
 """Golds that say little about the question: two different questions often share them by chance."""
-_NO_TASK = "imported"
-"""The task name of answers that were imported without a task."""
+_PLACEHOLDER_TASK = "imported"
+"""The task name of the imported answers that belong to no task."""
 
 
 class Place(NamedTuple):
-    """Where exactly one answer is stored."""
+    """The address of one stored answer. The field names are stored."""
 
     run: str
     """The run's fingerprint."""
     task: str
     items: str
-    """The start of the hash of the cell's set of items."""
+    """A hash of the task's items, which tells versions of the task apart."""
     seed: int
     item_id: str
     answer: str
-    """A hash of the question's and the answer's text. It changes if the answer is replaced."""
+    """A hash of the question's text and options, and of the answer's text."""
 
     @classmethod
     def from_trace(cls, cell: Cell, trace: Trace) -> "Place":
@@ -56,187 +59,202 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Label:
-    """A person's verdict on an answer, or its withdrawal. Once stored, it is never changed."""
+    """A person's statement on whether an answer is right. Once stored, it is never changed."""
 
     id: str
-    """Names the label's file. A copy in another run folder has the same id."""
+    """The label is stored as `<id>.json`. A copy in another run folder has the same id."""
     key: str
-    """The `label_key` of the answers that the label applies to."""
+    """The `label_key` of the labelled answers."""
     correct: bool | None
     """Whether the answer is right. None withdraws the earlier labels."""
     date: str
-    """When it was stored, in ISO format and UTC. Empty for a label from an older release."""
+    """When the label was stored, in ISO format and UTC. It can be "" for an older release."""
     file_name: str
-    """The name of the file that it came from."""
+    """The name of the user's file that the label was read from, such as "answers.csv"."""
     source: str
-    """Its position in that file, such as "line 7 of answers.csv"."""
+    """A phrase that tells a person where the label was read, such as "line 7 of answers.csv"."""
     given_for: tuple[Place, ...]
-    """The answers that the person was looking at. Empty if that is no longer known."""
+    """The places of the answers that the person was looking at. Empty if they are unknown."""
     gold_key: str = ""
-    """The `gold_key` of those answers."""
+    """The `gold_key` of the labelled answers, or "" if they have none."""
     prediction: str | None = None
-    """What the grading rule extracted from the answer, such as an option's letter."""
+    """What the grading rule had read out of the answer when it was labelled, if anything."""
     is_rating: bool = False
-    """Whether it came with the answer from a service's log, as a thumbs-up does."""
+    """Whether the label came with the answer from a service's log, as a thumbs-up does."""
 
     @classmethod
     def from_json(cls, stored: Json) -> "Label":
         """Return the label that `to_json` stored."""
         places = tuple(Place(**place) for place in stored["given_for"])
         fields = {**stored, "given_for": places}
-        for name, stored_name in _STORED_NAMES.items():
-            fields[name] = fields.pop(stored_name)
+        for name, json_name in _JSON_NAME_BY_FIELD.items():
+            fields[name] = fields.pop(json_name)
         return cls(**fields)
 
     def to_json(self) -> Json:
-        """Return the contents of the label's file."""
-        stored = {_STORED_NAMES.get(name, name): value for name, value in asdict(self).items()}
+        """Return the label in the form in which it is stored."""
+        fields = asdict(self)
+        stored = {_JSON_NAME_BY_FIELD.get(name, name): value for name, value in fields.items()}
         stored["given_for"] = [place._asdict() for place in self.given_for]
         return stored
 
 
 class Instructions(NamedTuple):
-    """What a model was told in addition to the question."""
+    """The system instruction and the wording that an item was asked under.
+
+    `label_key` hashes this tuple, so the order of its fields must not change.
+    """
 
     system: str
-    """The system instruction, or "" if there was none."""
+    """The system instruction, or "" if none is known."""
     wording: str
-    """The user's template for the prompt, or "" if the task's default wording was used."""
-    possibilities: list[object]
-    """The system instructions or wordings that this answer may have been asked under.
+    """The wording, or "" for the task's default."""
+    candidates: list[object]
+    """The possible values of `system` or `wording`, if the true one is unknown. Normally empty.
 
-    The list is normally empty. It is filled if an imported run's requests had several instructions
-    or wordings, and it is unknown which of them this answer's request had.
+    This happens if imported requests differ from each other, and we cannot tell which was the
+    item's. None stands for a request without a system instruction.
     """
 
 
 def label_key(cell: Cell, trace: Trace) -> str:
-    """Return a hash of the question, its instructions and the answer's text."""
+    """Return a hash of the question, its `Instructions` and the answer's text."""
     item = trace.item
     instructions = instructions_of(cell, item)
-    # `identity` is a hash of the question with its options, passage and earlier messages. The
-    # system message is left out, because it is already in `instructions`.
-    question = _without_system_message(item).identity
-    parts: list[object] = [question, instructions, trace.answer.strip()]
+    parts: list[object] = [_question_hash(item), instructions, trace.answer.strip()]
     if cell.items.is_builtin:
-        parts += [cell.task, _built_in_instructions(cell, item)]
-    is_partly_unknown = not item.question or item.has_lost_messages or instructions.possibilities
-    if is_partly_unknown:
-        # An import did not keep all that was asked: the question, its earlier messages, or which
-        # instructions it had. So the key is made unique to this one answer.
+        parts += [cell.task, _builtin_prompt_identity(cell, item)]
+
+    # An import may not have kept the question's text, its earlier messages or its instructions.
+    is_request_incomplete = (
+        not item.question or item.has_lost_messages or bool(instructions.candidates)
+    )
+    if is_request_incomplete:
+        # Equal answers may then reply to different requests, so they must not share a label.
         parts += [cell.run.model, cell.task, cell.seed, item.id]
     return digest(parts)[:HASH_LENGTH]
 
 
-def _built_in_instructions(cell: Cell, item: Item) -> str:
-    """Return a text that changes with a built-in task's instructions, but not with the seed."""
-    # For a built-in task, "unworded" means only "without the few-shot examples that were drawn".
-    hash_without_examples = cell.items.unworded_sha256  # "" if the task is zero-shot.
-    if hash_without_examples:
-        # A few-shot prompt would not do, since each seed draws its own examples.
-        return hash_without_examples
-    return item.prompt
-
-
 def gold_key(cell: Cell, trace: Trace) -> str:
-    """Return a hash like `label_key` that has the golds in place of the wording, or "" for none.
+    """Return a hash of the question, the system instruction, the golds and the answer's text.
 
-    Another wording can ask something else about the same text, as "Is this spam?" and "Is this
-    urgent?" do. Equal golds show that two wordings ask the same thing. The result is "" if there is
-    no gold, if a gold is a word such as yes or no, which is too often equal by chance, or if the
-    question's text or instructions are unknown.
+    Two wordings can ask different things about one text, as "Is this spam?" and "Is this urgent?"
+    do. We take equal golds as evidence that they ask the same thing. The result is "" if the golds
+    give no such evidence, or if the question's text or `Instructions` are unknown.
     """
     item = trace.item
     if not item.golds or any(gold.strip().lower() in _YES_OR_NO for gold in item.golds):
         return ""
     instructions = instructions_of(cell, item)
-    if not item.question or instructions.possibilities:
+    if not item.question or instructions.candidates:
         return ""
-    # An item with lost messages can still have a gold key: its `identity` then includes its id,
-    # which tells apart two conversations that end in the same message.
-    question = _without_system_message(item).identity
-    return digest([question, instructions.system, item.golds, trace.answer.strip()])[:HASH_LENGTH]
+    parts = [_question_hash(item), instructions.system, item.golds, trace.answer.strip()]
+    return digest(parts)[:HASH_LENGTH]
+
+
+def _question_hash(item: Item) -> str:
+    """Return a hash of the question with its options, passage, placed columns and earlier messages.
+
+    The item's own system instruction is left out, because `Instructions` has it.
+    """
+    if _own_system_instruction(item):
+        item = replace(item, messages=item.messages[1:])
+    return item.identity
+
+
+def _builtin_prompt_identity(cell: Cell, item: Item) -> str:
+    """Return a text that identifies how a built-in task prompts the item, under any seed.
+
+    For a zero-shot task, this is the prompt itself. A few-shot prompt has other examples under each
+    seed, so a hash of the task that ignores the seed is used instead.
+    """
+    few_shot_task_hash = cell.items.unworded_sha256  # "" for a zero-shot task.
+    return few_shot_task_hash or item.prompt
 
 
 def instructions_of(cell: Cell, item: Item) -> Instructions:
-    """Return the system instruction and the wording that an item was asked under.
-
-    For generated answers, the run's settings have the system instruction, and the cell has the
-    wording. For imported answers, the manifest lists the distinct values in their saved requests.
-    """
-    requests = cell.run.manifest.get("requests", {})
-    has_task = cell.task != _NO_TASK
-    possibilities: list[object] = []
-
-    run_system = cell.run.settings.system
-    sent_systems = requests.get("prompt.system", [])
-    message_system = _system_message(item)
-    if len(sent_systems) == 1:
-        # All requests had the same system message. The entry is None if they all had none.
-        run_system = sent_systems[0] or run_system
-    elif len(sent_systems) > 1:
-        # The requests had different system messages. This item's is unknown in two cases:
-        # - An older release stored only the last message of its request (`has_lost_messages`).
-        # - The item was loaded from a task, not from its request, and has no system message.
-        is_task_item_without_system = has_task and not message_system
-        if item.has_lost_messages or is_task_item_without_system:
-            possibilities += sent_systems
-    system_texts = [run_system] if run_system else []
-    if message_system and message_system != run_system:
-        system_texts.append(message_system)
-    system = " ".join(system_texts)
+    """Return the system instruction and the wording that an item was asked under."""
+    system = _system_instruction(cell, item)
+    candidates = _system_instruction_candidates(cell, item)
 
     wording = cell.items.wording
-    # Each entry is a pair of a kind of question and a wording that was used for that kind.
-    sent_wordings = [text for kind, text in requests.get("wording", []) if kind == item.kind]
-    # If the saved requests differ from the task's wording, use the wording that was really sent.
-    # An item without a task does not need this, since its question is the whole message as sent.
-    if has_task and sent_wordings and not _matches_task_wording(sent_wordings, item, wording):
-        if len(sent_wordings) == 1:
-            wording = sent_wordings[0]
-        else:
-            possibilities += sent_wordings
+    overriding_wordings = _overriding_wordings(cell, item)
+    if len(overriding_wordings) == 1:
+        wording = overriding_wordings[0]
+    else:
+        candidates += overriding_wordings
 
     # White space is collapsed, so that it makes no difference to a key.
     return Instructions(
-        system=" ".join(system.split()),
-        wording=" ".join(wording.split()),
-        possibilities=possibilities,
+        system=" ".join(system.split()), wording=" ".join(wording.split()), candidates=candidates
     )
 
 
-def _matches_task_wording(sent_wordings: list[str], item: Item, user_wording: str) -> bool:
-    """Return whether saved requests were worded as their task would have worded them.
-
-    `sent_wordings` must include this item's wording. It also covers the task's other items, which
-    the task may word differently: some may have a passage, or be yes-or-no questions.
-
-    Args:
-        sent_wordings: The distinct wordings of the requests for items of this item's kind.
-        item: The item that was asked.
-        user_wording: The wording that the user set for the task, or "" for the default.
-    """
-    wording_for_item = prompts.wording_of(item, user_wording)
-    if wording_for_item not in sent_wordings:
-        return False
-
-    if user_wording:
-        task_wordings = [user_wording]
-    else:
-        # Stored keys depend on this exact list. Do not extend it, even for choice or math items.
-        task_wordings = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
-    with_passage = [prompts.with_passage_field(wording) for wording in task_wordings]
-    expected = {wording_for_item, *task_wordings, *with_passage}
-    return all(wording in expected for wording in sent_wordings)
+def _sent_values(cell: Cell, setting: str) -> list:
+    """Return the distinct values of a setting in a run's imported requests, or [] without any."""
+    return cell.run.manifest.get("requests", {}).get(setting, [])
 
 
-def _system_message(item: Item) -> str:
-    """Return the text of the system message that opens the item's conversation, or ""."""
-    # `history` is `messages` without the last message.
+def _system_instruction(cell: Cell, item: Item) -> str:
+    """Return the run's system instruction, followed by the item's own if that is different."""
+    sent = _sent_values(cell, "prompt.system")  # None stands for a request without one.
+    is_same_in_all_requests = len(sent) == 1
+    of_run = sent[0] if is_same_in_all_requests and sent[0] else cell.run.settings.system
+    of_item = _own_system_instruction(item)
+    texts = [of_run] if of_run else []
+    if of_item and of_item != of_run:
+        texts.append(of_item)
+    return " ".join(texts)
+
+
+def _own_system_instruction(item: Item) -> str:
+    """Return the system instruction that opens the item's earlier messages, or "" for none."""
     if item.history and item.history[0].get("role") in SYSTEM_ROLES:
         return str(item.history[0]["content"])
     return ""
 
 
-def _without_system_message(item: Item) -> Item:
-    return replace(item, messages=item.messages[1:]) if _system_message(item) else item
+def _system_instruction_candidates(cell: Cell, item: Item) -> list[object]:
+    """Return all imported system instructions if we cannot tell which was the item's, else []."""
+    sent = _sent_values(cell, "prompt.system")
+    if len(sent) <= 1:
+        return []
+    if item.has_lost_messages:  # Only the request's last message was stored.
+        return list(sent)
+    is_made_from_request = cell.task == _PLACEHOLDER_TASK
+    if is_made_from_request or _own_system_instruction(item):
+        return []
+    return list(sent)  # The item comes from a task, and says nothing about its request.
+
+
+def _overriding_wordings(cell: Cell, item: Item) -> list[str]:
+    """Return the wordings of imported requests for the item's kind, if they are not the task's.
+
+    The result is [] if no requests were imported, or if they were worded as the task words them.
+    """
+    sent = [wording for kind, wording in _sent_values(cell, "wording") if kind == item.kind]
+    if not sent:
+        return []
+    if cell.task == _PLACEHOLDER_TASK:  # The question is the whole message, wording included.
+        return []
+    return [] if _are_task_wordings(sent, item, cell.items.wording) else sent
+
+
+def _are_task_wordings(sent_wordings: list[str], item: Item, user_wording: str) -> bool:
+    """Return whether the sent wordings include the task's wording for this item, and no others.
+
+    Variants that the task may use for its other items are tolerated, such as one with a passage.
+    `user_wording` is the wording that the user set for the task, or "" for the default.
+    """
+    item_wording = prompts.wording_of(item, user_wording)
+    if item_wording not in sent_wordings:
+        return False
+
+    # The defaults here are those for short questions, whatever the item's kind. Adding those of
+    # other kinds would change stored keys.
+    variants = (
+        [user_wording] if user_wording else [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
+    )
+    variants_with_passage = [prompts.with_passage_field(wording) for wording in variants]
+    tolerated = {item_wording, *variants, *variants_with_passage}
+    return all(wording in tolerated for wording in sent_wordings)

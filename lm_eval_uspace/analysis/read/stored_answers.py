@@ -1,7 +1,9 @@
-"""Grade and score one stored answer, and return the results as a `Record`.
+"""Grade and score one answer of a run folder, and return the results as a `Record`.
 
-`run_cell.py` turns the records into a cell's columns. A record does not keep its trace, so a run's
+`run_cell.py` turns the records into columns. A record does not refer to its trace, so a run's
 tokens are never all in memory at once.
+
+In this module, a *metric* is the lm-eval metric that grades a built-in task, such as `exact_match`.
 """
 
 from typing import Any
@@ -31,29 +33,29 @@ from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.files import Json, digest
 
 Record = dict[str, Any]
-"""One answer's data. Each key is a column's name or a constant below. Some keys are optional."""
+"""One answer's results, by column name or by one of the keys below."""
 
+# The keys that every record has.
 STORED_CELL = "folder"
-"""The stored `Cell` that holds the answer."""
+"""The `Cell` object for the folder that holds the answer."""
 OUTPUT_IDENTITY = "content"
-"""A text that identifies the model's output: a hash, or the index of the likeliest option.
-
-If several folders of one run hold an answer to the same item, `run_cell.py` requires these texts to
-be equal.
-"""
+"""A text for checking that two folders, such as two shards, hold the same answer to an item."""
 SCORES = "scores"
+"""The answer's scores by name."""
 ABSENT_SCORES = "absent"
-"""The scores that the answer's source cannot give, each with the reason."""
+"""The scores that could not be computed, each with the reason."""
 VERDICTS = "verdicts"
-"""The verdicts by rule name. A person's label, if there is one, is under the name `LABELS`."""
+"""The verdicts by rule name. A person's label counts as the verdict of the rule `LABELS`."""
+
+# The keys that only some records have.
 CORRECT_DESPITE_FAILURE = "task_verdict"
-"""The verdict that a built-in task's metric gave on a failed answer, such as a truncated one."""
+"""Whether a built-in task's metric accepts a failed answer, or None if it has not graded it."""
 HIDDEN_STATE = "state"
 """The hidden state at the read-out."""
 SHARES_BY_TENTH = "shares_by_tenth"
-"""[10, 4] The mean share of each of the four categories of doubt in each tenth of the thinking."""
+"""The mean share of each category of doubt in each tenth of the tokens up to the read-out."""
 RETOKENISED = "retokenised"
-"""Whether the answer came as text, and had to be tokenised again."""
+"""Whether the answer came as text, so that its tokens are ours and may not be the model's."""
 UNLISTED_TOKENS = "unlisted"
 """How many of the answer's tokens the server counted, but gave no log-probability for."""
 
@@ -61,23 +63,23 @@ UNLISTED_TOKENS = "unlisted"
 def record_of_trace(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> Record:
     """Grade and score a generated answer.
 
-    If `keep` is True, the verdict of the chosen rule (`grader.rule`) is also stored in the run.
+    If `keep` is True, a newly computed verdict of `grader.rule` is also saved in the run folder.
     """
     item = trace.item
-    verdicts = _verdicts(cell, trace, grader, keep)
-    scores = score(trace)
+    verdicts = _verdicts(cell, trace, grader, save=keep)
+    scores = score(trace)  # A dict with the attributes `status` and `absent`.
     answer = StoredAnswer(
         cell=cell,
         item=item,
-        text=fit_spreadsheet_cell(trace.answer),  # The report's CSV files show this text.
+        text=fit_spreadsheet_cell(trace.answer),  # Cut to a length that a spreadsheet can show.
         verdicts=verdicts,
         thinks=trace.thinking,
-        ending=ending_of(trace),
+        ending=ending_of(trace),  # Whether the scores include the stop token, for example.
     )
     record = {
         columns.ID: item.id,
         columns.QUESTION: question_key(item, cell.task),
-        columns.LIVE_STATUS: scores.status,  # The status before any grading, as a gate sees it.
+        columns.LIVE_STATUS: scores.status,  # The status before a rule has read the answer.
         columns.FORCED: bool(trace.forced),
         columns.STORED_ANSWER: answer,
         STORED_CELL: cell,
@@ -87,56 +89,70 @@ def record_of_trace(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> 
         VERDICTS: verdicts,
         RETOKENISED: trace.retokenised,
         UNLISTED_TOKENS: trace.unlisted,
-        **_doubt_shares(trace),
+        **_doubt_entries(trace),
     }
-    if len(trace.state):  # It is empty unless local weights generated or replayed the answer.
+    if len(trace.state):  # Only local weights give a hidden state.
         record[HIDDEN_STATE] = trace.state
     if grader.metric:  # Only a built-in task has a metric.
-        prediction, normalised = cell.task_prediction(item.id, trace.answer, grader.metric)
-        # The prediction in the form that the metric compares, such as "1000" for "$1,000".
-        record[NORMALISED_PREDICTION] = normalised
-        record[columns.PREDICTION] = fit_spreadsheet_cell(prediction)
-        # The task also grades failed answers, such as truncated ones. We record that verdict unless
-        # the logits were NaN or infinite, which makes the text meaningless.
-        has_failed = trace.failure_status is not None
-        if has_failed and trace.failure_status != "non_finite":
-            record[CORRECT_DESPITE_FAILURE] = cell.task_verdicts(item.id, trace.answer).get(
-                grader.metric
-            )
+        record.update(_builtin_task_entries(cell, trace, grader.metric))
     elif item.kind != "short":  # A short answer is free text, with no letter or formula to show.
         record[columns.PREDICTION] = fit_spreadsheet_cell(verdicts[grader.rule].prediction or "")
     return record
 
 
-def record_of_ranking(cell: Cell, stored: Json, metric: str) -> Record:
-    """Grade and score an item whose options were ranked by log-likelihood.
+def _builtin_task_entries(cell: Cell, trace: Trace, metric: str) -> dict[str, Any]:
+    """Return the record's entries for what lm-eval stored when it graded the answer."""
+    # For example, the filter extracts "$1,000", and the metric compares "1000".
+    prediction, normalised = cell.task_prediction(trace.item_id, trace.answer, metric)
+    entries: dict[str, Any] = {
+        NORMALISED_PREDICTION: normalised,
+        columns.PREDICTION: fit_spreadsheet_cell(prediction),
+    }
+    # Our verdict on a failed answer is neither right nor wrong, but lm-eval grades its text anyway.
+    has_failed = trace.failure_status is not None
+    is_text_meaningful = trace.failure_status != "non_finite"  # No NaN or infinite logits.
+    if has_failed and is_text_meaningful:
+        correct_by_metric = cell.task_verdicts(trace.item_id, trace.answer)
+        entries[CORRECT_DESPITE_FAILURE] = correct_by_metric.get(metric)
+    return entries
 
-    `stored` is the item's stored data, and `metric` is the lm-eval metric that ranks the options.
+
+def record_of_ranking(cell: Cell, stored: Json, metric: str) -> Record:
+    """Grade and score an item for which the model wrote no text, but ranked the options.
+
+    Args:
+        cell: The cell that holds the item.
+        stored: The item's stored data. "options" is the number of options, and "logprobs" starts
+            with a log-likelihood for each. "question" is a hash of the question. Older data has
+            only "key", a hash of lm-eval's requests for the item.
+        metric: Decides by which values the options are ranked. For example, `acc_norm` divides each
+            log-likelihood by the length of the option's text.
     """
-    item_id, logprobs = stored["id"], stored["logprobs"]
-    # The metric chooses the option with the highest value. `values` is None if the metric needs the
-    # options' texts, as `acc_norm` does, and the texts were not stored.
-    values = option_ranking_values(stored, metric)
-    # `failure` is a status such as "non_finite" if no option can be chosen, and otherwise None.
-    failure, scores = choice_status_and_scores(values)
-    correct = cell.task_verdicts(item_id, logprobs).get(metric)
-    # `logprobs` starts with one value for each option. The metric `acc_mutual_info` adds a second
-    # half, with each option's log-likelihood when the question is not shown.
-    n_options = stored["options"]
-    option_logprobs = logprobs[:n_options]
+    item_id, logprobs, n_options = stored["id"], stored["logprobs"], stored["options"]
+    # This is None if the metric needs the options' texts, and they were not stored. The item then
+    # has no prediction and lacks the `CHOICE_SCORES`, but it has not failed.
+    ranking_values = option_ranking_values(stored, metric)
+    failure_status, scores = choice_status_and_scores(ranking_values)
+
+    correct_by_metric = cell.task_verdicts(item_id, response=logprobs)
+    if failure_status:
+        verdict = Verdict.none(failure_status)  # Neither right nor wrong.
+    else:
+        verdict = Verdict.from_task_metric(correct_by_metric.get(metric))
+
+    # The likeliest option identifies the output. The log-likelihoods themselves vary slightly with
+    # the other items in a batch, and the prediction varies with `metric`.
+    likeliest_option = np.argmax(logprobs[:n_options])
     return {
         columns.ID: item_id,
-        # "question" is a hash of the question. Older data has only "key", a hash of the requests.
         columns.QUESTION: stored.get("question") or stored["key"],
-        columns.LIVE_STATUS: failure or columns.SCORED,
-        columns.PREDICTION: str(np.argmax(values)) if values else "",
+        columns.LIVE_STATUS: failure_status or columns.SCORED,
+        columns.PREDICTION: str(np.argmax(ranking_values)) if ranking_values else "",
         STORED_CELL: cell,
-        # The likeliest option identifies the output. The exact log-likelihoods would vary with the
-        # batch, and the prediction would vary with `metric`.
-        OUTPUT_IDENTITY: str(np.argmax(option_logprobs)),
+        OUTPUT_IDENTITY: str(likeliest_option),
         SCORES: scores,
-        ABSENT_SCORES: {} if values else dict.fromkeys(CHOICE_SCORES, NO_TEXTS_REASON),
-        VERDICTS: {metric: Verdict.none(failure) if failure else Verdict.from_task_metric(correct)},
+        ABSENT_SCORES: {} if ranking_values else dict.fromkeys(CHOICE_SCORES, NO_TEXTS_REASON),
+        VERDICTS: {metric: verdict},
     }
 
 
@@ -149,66 +165,75 @@ def question_key(item: Item, task: str) -> str:
 
 
 def why_ungraded(rule: str, verdict: Verdict, answer: StoredAnswer | None) -> str:
-    """Return the reason why a rule left a finished answer ungraded.
+    """Return the reason why an answer has the status `ungraded`.
 
     Args:
-        rule: A name in `RULES`, a built-in task's metric, or `FIRST_METRIC_RULE`.
-        verdict: What that rule returned, which says neither right nor wrong.
-        answer: The answer, or None if the item's options were ranked by log-likelihood.
+        rule: A string rule, the judge or a metric. It is the placeholder `FIRST_METRIC_RULE` for a
+            built-in task that has no metric that says right or wrong.
+        verdict: What that rule returned.
+        answer: The answer, or None if the model only ranked options.
     """
     if rule == FIRST_METRIC_RULE:
-        # A built-in task has this rule if none of its metrics is 0 or 1 on every item. The task
-        # then cannot say which answers are right, so a person has to label them.
         return counting.NO_LABEL
-    is_task_metric = rule not in RULES
-    if is_task_metric:
+    is_metric = rule not in RULES
+    if is_metric:
         return counting.NO_TASK_VERDICT
-    if not (answer and answer.item.golds):  # Without a gold, only a label can grade the answer.
+    has_gold = answer is not None and bool(answer.item.golds)
+    if not has_gold:
         return counting.NO_LABEL
-    if rule != JUDGE:  # A string rule could not tell, or gave up, as after a timeout.
+    is_string_rule = rule != JUDGE
+    if is_string_rule:  # This includes a rule that gave up, as after a timeout.
         return counting.UNDECIDED
-    if verdict.is_undecided:  # Grading finished, but could not tell whether the answer is right.
+    if verdict.is_undecided:  # The judge's rule ran to its end, but could not tell.
         return counting.UNDECIDED
     return counting.NO_JUDGE_VERDICT  # The judge has not seen the answer, or grading broke off.
 
 
-def _verdicts(cell: Cell, trace: Trace, grader: Grader, keep: bool) -> dict[str, Verdict]:
-    """Return an answer's verdict under each rule that applies, and its label if it has one."""
-    # A built-in task is graded by one chosen metric, and our own tasks by every string rule.
-    rules = [grader.metric] if grader.metric else list(grader.rules)
-    # The judge needs a model, so it is included only if it was chosen or has been run before.
-    has_stored_judge_verdicts = JUDGE in grader.store.rules
-    if grader.rule == JUDGE or has_stored_judge_verdicts:
-        rules.append(JUDGE)
+def _verdicts(cell: Cell, trace: Trace, grader: Grader, *, save: bool) -> dict[str, Verdict]:
+    """Return the record's `VERDICTS`. With `save`, a new verdict of `grader.rule` is saved."""
     verdicts = {}
-    for rule in rules:
-        is_chosen_rule = rule == grader.rule
-        verdicts[rule] = grader.verdict_by_rule(rule, cell, trace, keep=keep and is_chosen_rule)
-    label = grader.label(cell, trace)
-    if label:
-        verdicts[LABELS] = label
+    for rule in _rules_to_apply(grader):
+        saves_this_rule = save and rule == grader.rule
+        verdicts[rule] = grader.verdict_by_rule(rule, cell, trace, keep=saves_this_rule)
+    label_verdict = grader.label(cell, trace)
+    if label_verdict is not None:
+        verdicts[LABELS] = label_verdict
     return verdicts
 
 
-def _doubt_shares(trace: Trace) -> Record:
-    """Return the shares of the four categories of doubt, at the read-out and along the thinking.
+def _rules_to_apply(grader: Grader) -> list[str]:
+    """Return a built-in task's metric or else all string rules, and the judge if it is in use."""
+    names = [grader.metric] if grader.metric else list(grader.rules)
+    has_judge_run_before = JUDGE in grader.store.rules
+    if grader.rule == JUDGE or has_judge_run_before:
+        names.append(JUDGE)
+    return names
 
-    A token's four shares are computed from its coordinates, and sum to 1. They are averaged over
-    each tenth of the thinking, or of the answer if the model does not think. A trace without
-    coordinates gives `{}`.
+
+def _doubt_entries(trace: Trace) -> dict[str, Any]:
+    """Return the record's entries for the categories of doubt, or {} without coordinates.
+
+    A token's four *shares* sum to 1, and say how its doubt is divided among the categories. The
+    entries hold the shares at the read-out, and their means over the tokens up to the read-out.
     """
-    if not (trace.has("coordinates") and len(trace.token_ids)):
+    if not trace.has("coordinates") or len(trace.token_ids) == 0:
         return {}
-    # The read-out is at the end of the thinking, or of the answer if there is no thinking.
-    shares = doubt_shares(trace.coordinates[: trace.readout + 1])  # [tokens, 4]
-    # The tenth, from 0 to 9, in which each token lies.
-    tenths = np.arange(len(shares)) * columns.N_TENTHS // len(shares)
+    shares_up_to_readout = doubt_shares(trace.coordinates[: trace.readout + 1])  # [tokens, 4]
+    shares_at_readout = shares_up_to_readout[-1].tolist()
+    share_by_column_name = dict(zip(columns.DOUBT_SHARES, shares_at_readout, strict=True))
+    return {SHARES_BY_TENTH: _mean_by_tenth(shares_up_to_readout), **share_by_column_name}
+
+
+def _mean_by_tenth(shares: np.ndarray) -> np.ndarray:
+    """Average shares of shape [tokens, 4] over each tenth of the tokens, giving shape [10, 4].
+
+    A tenth without tokens gets NaN.
+    """
+    n_tokens = len(shares)
+    tenth_of_token = np.arange(n_tokens) * columns.N_TENTHS // n_tokens  # From 0 to 9.
     sums_by_category = [
-        np.bincount(tenths, weights=category_shares, minlength=columns.N_TENTHS)
+        np.bincount(tenth_of_token, weights=category_shares, minlength=columns.N_TENTHS)
         for category_shares in shares.T
     ]
-    sums = np.column_stack(sums_by_category)  # [10, 4]
-    n_tokens = np.bincount(tenths, minlength=columns.N_TENTHS)  # [10]
-    means = ratio(sums, n_tokens[:, None])  # NaN for a tenth without tokens.
-    at_readout = dict(zip(columns.DOUBT_SHARES, shares[-1].tolist(), strict=True))
-    return {SHARES_BY_TENTH: means, **at_readout}
+    tokens_per_tenth = np.bincount(tenth_of_token, minlength=columns.N_TENTHS)
+    return ratio(np.column_stack(sums_by_category), tokens_per_tenth[:, None])

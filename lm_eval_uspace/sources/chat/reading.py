@@ -1,14 +1,14 @@
 """Turn a completion into a trace without the model's weights.
 
-Servers send the thinking in one of three forms: in a separate field (`reasoning`), inside the
-content with its marker, or inside the content with the marker stripped. `CompletionReader` finds
-the thinking and the answer in each case, applies the stop strings, and fills the trace with the
-signals that the server gave. All other signals are NaN.
+A reasoning model writes an *opener* such as <think>, then its thinking, a marker such as </think>,
+and its answer. A server sends this in one of three forms:
 
-The *listed* tokens are those that the server sent with a log-probability, and `pieces` are their
-texts. The server's token count, `length`, can be higher, for example if it includes a stop token
-that is not listed. A completion is *void* if the request was refused or if its `problem` is set.
-An *opener* is the text that starts the thinking, such as <think>.
+- The thinking is in the separate field `reasoning`, and `content` has the answer.
+- `content` has both, with the marker between them.
+- `content` has both, but the server has removed the opener and the marker.
+
+The *listed* tokens are those that the server sent with a log-probability. Their texts are
+`Completion.pieces`. The server may count more tokens than it lists, such as a stop token.
 """
 
 import re
@@ -27,18 +27,38 @@ from lm_eval_uspace.model.leaks import (
     find_thinking_marker,
 )
 from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.store.trace import DOUBT_KINDS, UNKNOWN_TOKEN_ID, Floats32, Need, Signal, Trace
+from lm_eval_uspace.store.trace import (
+    DOUBT_KINDS,
+    UNKNOWN_TOKEN_ID,
+    Finish,
+    Floats32,
+    Ints32,
+    Need,
+    Signal,
+    Trace,
+)
 
-# These two reasons become part of messages about a missing score or an unusable completion.
 _WHY_NEEDS_WEIGHTS = "that takes a replay on the model's weights"
-WHY_LENGTH_UNKNOWN = (
+"""Ends a message about a score that is missing because no server gives its signals."""
+_WHY_LENGTH_UNKNOWN = (
     "neither its usage nor its log-probabilities count all its tokens, so its length is unknown. "
     "Name the weights, whose tokenizer can count them"
 )
-# gpt-oss uses a chat format called Harmony. With its special tokens stripped, the text reads like
-# "analysisThe user asks...assistantfinalParis". This matches the leading "analysis" if a capital
-# letter follows directly, or if "assistantfinal" comes later. It does not match "analysis shows".
-_STRIPPED_HARMONY_START = re.compile(r"\s*analysis(?=[A-Z]|.*assistantfinal)", re.DOTALL)
+"""Ends a message about a completion that cannot be used."""
+_BARE_HARMONY_OPENER = re.compile(
+    r"""
+    \s*analysis
+    (?=
+        [A-Z]               # "analysisThe user asks", but not "analysis shows"
+        | .*assistantfinal  # "analysis2+2 is 4.assistantfinal4"
+    )
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+"""Matches the opener of gpt-oss's chat format, Harmony, after its special tokens were removed.
+
+The word "analysis" is then all that is left of the opener, and "assistantfinal" of the marker.
+"""
 
 
 class SplitText(NamedTuple):
@@ -46,25 +66,59 @@ class SplitText(NamedTuple):
 
     thinks: bool
     """Whether the completion has thinking."""
-    markers: int
-    """The number of markers: normally 1, but 0 if there is no thinking or it never ended."""
+    n_markers: int
+    """Normally 1, but 0 if there is no thinking or if the thinking never ended."""
     answer: str
-    """The text after the first marker, or the whole text if there is no thinking."""
+    """The text without the thinking. It is "" if the thinking never ended."""
+
+
+class _Tokens(NamedTuple):
+    """The texts of a completion's tokens, joined into one string."""
+
+    text: str
+    ends: Ints32
+    """For each token, the offset in `text` at which the token ends."""
+    are_listed: bool
+    """Whether the server gave the tokens' texts. If not, the last token has the whole text."""
+
+    def can_locate(self, answer: str) -> bool:
+        """Return whether we can tell at which token the answer starts."""
+        return self.are_listed and answer in self.text
+
+    def offset_of(self, answer: str) -> int:
+        """Return where in `text` the answer starts. The answer must occur in `text`."""
+        return self.text.rindex(answer)  # The thinking may contain the same words earlier.
+
+    def index_completing(self, n_characters: int) -> int:
+        """Return the index of the token that completes the first `n_characters` of `text`."""
+        return int(np.searchsorted(self.ends, n_characters))
+
+
+class _Kept(NamedTuple):
+    """What remains of a completion after the stop strings are applied."""
+
+    answer: str
+    n_tokens: int
+    finish: Finish
+    """Why generation ended, such as "stop" or "length"."""
 
 
 @dataclass(frozen=True)
 class CompletionReader:
-    """Splits a completion into its thinking and its answer, and makes a trace of it.
-
-    `thinking` says whether the model thinks, and `marker` is the text that ends the thinking. Both
-    come from the user. Giving a `marker` implies that the model thinks, unless `thinking` is False.
-    What the user leaves open is detected in each completion.
-    """
+    """Splits a completion into its thinking and its answer, and makes a trace of it."""
 
     thinking: bool | None = None
+    """Whether the model thinks, according to the user. None means that the user did not say."""
     marker: str | None = None
+    """The marker that the user gave, or None to detect it in each completion.
+
+    A marker implies that the model thinks, unless `thinking` is False.
+    """
     keeps_whitespace: bool = False
-    """Whether to leave the answer unstripped, which the filters of built-in tasks expect."""
+    """Whether a trace's answer keeps its outer white space, as built-in tasks' filters expect.
+
+    White space between the thinking and the answer is always dropped.
+    """
 
     @classmethod
     def from_options(cls, thinking: bool | None, think_end_token: object) -> "CompletionReader":
@@ -76,152 +130,126 @@ class CompletionReader:
         return cls(thinking, think_end_token if isinstance(think_end_token, str) else None)
 
     def text_with_markers(self, completion: Completion) -> str:
-        """Return the content, with the thinking's markers put back if the server stripped them."""
+        """Return the content, with the opener and the marker put back if the server removed them.
+
+        The content is returned unchanged if the user said that the model does not think, or if the
+        thinking came in the field `reasoning`.
+        """
         content = completion.content
-        # Nothing needs restoring if there is no thinking, or if it is already set apart.
-        if self.thinking is False or completion.reasoning or self._shows_thinking(content):
+        if self.thinking is False or completion.reasoning:
+            return content
+        if self._shows_thinking(content):
             return content
 
-        # The listed tokens may still have the markers, so rebuild the text from them.
-        from_tokens = "".join(
-            piece
-            for piece in completion.pieces or []
-            if not self._is_unrelated_special_token(piece, content)
-        )
-        if self._shows_thinking(from_tokens):
-            return from_tokens
+        # A server that removes the marker from the content may still list the marker's tokens.
+        pieces = completion.pieces or []
+        listed_text = "".join(piece for piece in pieces if self._belongs_in_text(piece, content))
+        if self._shows_thinking(listed_text):
+            return listed_text
 
-        harmony_start = _STRIPPED_HARMONY_START.match(content)
-        if harmony_start:
-            # Restore the full opener and marker, of which only the plain words are left.
-            opener = OPENER_BY_MARKER[HARMONY_MARKER]
-            rest = content[harmony_start.end() :]
-            return opener + rest.replace("assistantfinal", HARMONY_MARKER)
+        bare_opener = _BARE_HARMONY_OPENER.match(content)
+        if bare_opener:
+            full_opener = OPENER_BY_MARKER[HARMONY_MARKER]
+            after_opener = content[bare_opener.end() :]
+            return full_opener + after_opener.replace("assistantfinal", HARMONY_MARKER)
         return content
 
-    def _is_unrelated_special_token(self, piece: str, content: str) -> bool:
-        """Return whether a special token, such as <|im_end|>, must stay out of the rebuilt text."""
+    def _belongs_in_text(self, piece: str, content: str) -> bool:
+        """Return whether a token is ordinary text, is in the content, or delimits the thinking.
+
+        The result is False for other special tokens, such as the stop token <|im_end|>.
+        """
         if not SPECIAL_TOKEN.fullmatch(piece):
-            return False
-        # A special token stays if the server left it in the content, or if it is part of a marker
-        # or an opener, which may take several tokens. `JOINED_MARKERS_AND_OPENERS` is one string of
-        # all the known ones.
-        texts_to_keep = content + JOINED_MARKERS_AND_OPENERS + (self.marker or "")
-        return piece not in texts_to_keep
+            return True
+        # These are substring tests, because a marker or an opener can take several tokens.
+        delimits_thinking = piece in JOINED_MARKERS_AND_OPENERS or piece in (self.marker or "")
+        return delimits_thinking or piece in content
 
     def _shows_thinking(self, text: str) -> bool:
         """Return whether the text has the user's marker, or thinking in any known format."""
         if self.marker and self.marker in text:
             return True
-        return bool(find_thinking_marker(text))
+        return find_thinking_marker(text) is not None
 
     def split(self, completion: Completion) -> SplitText:
         """Detect the completion's thinking, count its markers, and extract its answer."""
-        content = self.text_with_markers(completion)
-        marker = None
-        if self.thinking is not False:
-            # An opener is enough to detect the marker: <think> in the content gives </think>.
-            marker = self.marker or find_thinking_marker(content)
-        expects_thinking = bool(marker or self.thinking)
-        inline_markers = content.count(marker) if marker else 0
+        text = self.text_with_markers(completion)
+        marker = self._expected_marker(text)
+        n_markers_in_text = text.count(marker) if marker else 0
 
-        if _thought_outside_content(completion.reasoning, content, inline_markers):
-            thinking_has_ended = bool(content.strip())
-            # Add 1 for the marker that the server removed between the thinking and the content.
-            markers = (1 + inline_markers) if thinking_has_ended else 0
-            return SplitText(thinks=True, markers=markers, answer=content.lstrip())
-        if marker and inline_markers:
-            _, _, answer = content.partition(marker)
-            return SplitText(thinks=True, markers=inline_markers, answer=answer.lstrip())
-        if expects_thinking:  # The content has no marker, so the thinking never ended.
-            return SplitText(thinks=True, markers=0, answer="")
-        return SplitText(thinks=False, markers=0, answer=content)
+        if _is_thinking_separate(completion.reasoning, text, n_markers_in_text):
+            if not text.strip():  # No answer follows the thinking, so we take it as unfinished.
+                return SplitText(thinks=True, n_markers=0, answer="")
+            # Add 1 for the marker at which the server separated the thinking from the answer.
+            return SplitText(thinks=True, n_markers=1 + n_markers_in_text, answer=text.lstrip())
+        if marker and marker in text:
+            _, _, answer = text.partition(marker)
+            return SplitText(thinks=True, n_markers=n_markers_in_text, answer=answer.lstrip())
+        if marker or self.thinking:  # A marker was expected but never came.
+            return SplitText(thinks=True, n_markers=0, answer="")
+        return SplitText(thinks=False, n_markers=0, answer=text)
+
+    def _expected_marker(self, text: str) -> str | None:
+        """Return the marker that should end the thinking in this text, or None if we know of none.
+
+        The marker need not occur in the text: "<think>Let me" gives "</think>".
+        """
+        if self.thinking is False:
+            return None
+        return self.marker or find_thinking_marker(text)
 
     def trace(
         self, completion: Completion, task: str, seed: int, item: Item, stops: Sequence[str] = ()
     ) -> Trace:
-        """Build the trace of a completion, with its answer cut at the first of the `stops`."""
-        completion = _with_usable_length(completion)
-        thinks, markers, answer = self.split(completion)
+        """Build the trace of a completion. `stops` are the stop strings that end the answer."""
+        completion = _prepare_if_void(_void_if_length_unknown(completion))
+        split = self.split(completion)
+        tokens = self._tokens(completion)
+        answer, n_tokens, finish = _apply_stop_strings(completion, tokens, split.answer, stops)
 
-        # Tokens that were counted but not listed get an empty text.
-        listed = completion.pieces or self._placeholder_pieces(completion)
-        pieces = listed + [""] * (completion.length - len(listed))
-        text = "".join(pieces)
-        # For each token, the character offset in `text` at which it ends.
-        text_ends = np.cumsum([len(piece) for piece in pieces], dtype=np.int32)
-        # Search from the end, since the thinking may contain the answer's text too. The result is
-        # `len(text)` for an empty answer, and -1 if the tokens do not spell the answer exactly.
-        answer_offset = text.rfind(answer)
-        has_real_tokens = bool(completion.pieces)  # Otherwise `listed` holds placeholders.
-        tokens_spell_answer = has_real_tokens and answer_offset >= 0
-
-        count = len(pieces)  # How many tokens the trace keeps. A stop string can lower it.
-        finish = completion.finish
-        stop = None if completion.is_void else _first_stop(answer, stops)
-        if stop:
-            # The server went on past the stop string, and the extra text is not part of the answer.
-            answer = answer[: stop.start]
-            finish = "stop"
-            if tokens_spell_answer:
-                # Keep the tokens up to the one that completes the stop string.
-                count = _last_token_before(answer_offset + stop.end, text_ends) + 1
-
-        # `readout` is the index of the read-out token.
-        if markers:
-            # The read-out token is the marker's last token. Only white space lies between the
-            # marker and the answer. If the answer was not found in `text`, `readout` becomes 0, and
-            # `lacks` records below that the position is unknown.
-            thinking_end = len(text[: max(0, answer_offset)].rstrip())
-            readout = _last_token_before(thinking_end, text_ends)
-        else:
-            readout = count - 2  # The last token is normally the stop token, which is skipped.
-        readout = max(0, min(readout, count - 1))  # The trace may have fewer than two tokens.
-
-        lacks = _why_signals_are_missing(completion)
-        if markers and not tokens_spell_answer and not completion.is_void:
-            lacks["answer_start"] = "the server's tokens do not show where the answer starts"
-
-        token_ids = completion.token_ids or [UNKNOWN_TOKEN_ID] * count
-        # Scores skip the unlisted tokens at the trace's end. If the server listed no token at all,
-        # none is skipped, and `lacks` says that the log-probabilities are missing.
-        n_listed = len(completion.logprob or [])
-        n_unlisted = max(0, count - n_listed) if n_listed else 0
+        token_ids = completion.token_ids or [UNKNOWN_TOKEN_ID] * n_tokens
         top_entropy = completion.top_entropy
-        topk_ids, topk_logprobs = completion.top_candidates(count)
-        # The prompt's ids, the hidden state and the vocabulary's size are left empty or 0. A replay
-        # on the model's weights would supply them.
+        topk_ids, topk_logprobs = completion.top_candidates(n_tokens)
         return Trace(
             task=task,
             seed=seed,
             item=item,
-            prompt_ids=np.zeros(0, np.int32),
-            token_ids=np.array(token_ids, np.int32)[:count],
+            origin=completion.origin,
+            problem=completion.problem,
             finish=finish,
-            thinking=thinks,
-            markers=markers,
-            readout=readout,
-            text=text[: text_ends[count - 1]] if count else "",
-            text_ends=text_ends[:count],
+            thinking=split.thinks,
+            markers=split.n_markers,
             answer=answer if self.keeps_whitespace else answer.strip(),
-            logprob=_signal(completion.logprob, count),
-            entropy=_signal(None, count),
-            mean_logprob=_signal(None, count),
-            top_logprob=_signal(completion.top_logprob, count),
-            coordinates=np.full((count, len(DOUBT_KINDS)), np.nan, np.float32),
-            state=np.zeros(0, np.float32),
-            vocab_size=0,
-            lacks=lacks,
-            top_entropy=np.array(top_entropy[:count], np.float32) if top_entropy else None,
+            token_ids=np.array(token_ids, np.int32)[:n_tokens],
+            text=tokens.text[: tokens.ends[n_tokens - 1]] if n_tokens else "",
+            text_ends=tokens.ends[:n_tokens],
+            readout=_readout_index(tokens, split, n_tokens),
+            unlisted=_count_padding_tokens(completion, n_tokens),
+            lacks=_why_signals_are_missing(completion, tokens, split),
+            # The signals that a server can give.
+            logprob=_cut_or_pad(completion.logprob, n_tokens),
+            top_logprob=_cut_or_pad(completion.top_logprob, n_tokens),
+            top_entropy=np.array(top_entropy[:n_tokens], np.float32) if top_entropy else None,
             topk_ids=topk_ids,
             topk_logprobs=topk_logprobs,
-            unlisted=n_unlisted,
-            problem=completion.problem,
-            origin=completion.origin,
+            # Blank values for the fields that only a replay on the model's weights fills.
+            entropy=np.full(n_tokens, np.nan, np.float32),
+            mean_logprob=np.full(n_tokens, np.nan, np.float32),
+            coordinates=np.full((n_tokens, len(DOUBT_KINDS)), np.nan, np.float32),
+            prompt_ids=np.zeros(0, np.int32),
+            state=np.zeros(0, np.float32),
+            vocab_size=0,
         )
 
+    def _tokens(self, completion: Completion) -> _Tokens:
+        """Return a text for each token that the server counted."""
+        pieces = completion.pieces or self._placeholder_pieces(completion)
+        unlisted_pieces = [""] * (completion.length - len(pieces))
+        ends = np.cumsum([len(piece) for piece in pieces + unlisted_pieces], dtype=np.int32)
+        return _Tokens(text="".join(pieces), ends=ends, are_listed=bool(completion.pieces))
+
     def _placeholder_pieces(self, completion: Completion) -> list[str]:
-        """Make up token texts for a completion without listed tokens, as in ["", "", "Paris"].
+        """Make up token texts for a completion that has none, as in ["", "", "It is Paris"].
 
         The last token gets the whole text, so that the trace has both its text and its length.
         """
@@ -232,76 +260,99 @@ class CompletionReader:
         return [""] * (completion.length - 1) + [text]
 
 
-def _thought_outside_content(reasoning: str | None, content: str, inline_markers: int) -> bool:
-    """Return whether the server took thinking out of the content, to send it apart or hide it.
+def _is_thinking_separate(reasoning: str | None, text: str, n_markers_in_text: int) -> bool:
+    """Return whether the model has thinking that the server kept out of `text`.
 
     `reasoning` is the separate thinking. It is None if the server reported none, and blank if the
-    server reported that the model thought but sent no text.
+    server reported thinking but did not send it in that field.
     """
     if reasoning is None:
         return False
-    is_sent_apart = bool(reasoning.strip())
-    if is_sent_apart:
+    if reasoning.strip():
         return True
-    # `reasoning` is blank, so the server either left the thinking in the content or hid it.
-    is_in_content = inline_markers or find_thinking_marker(content)
-    return not is_in_content
+    # The reported thinking is either in `text`, or the server hides it.
+    is_in_text = n_markers_in_text > 0 or find_thinking_marker(text) is not None
+    return not is_in_text
 
 
-def _with_usable_length(completion: Completion) -> Completion:
-    """Return the completion with a length from which a trace can be built.
+def _void_if_length_unknown(completion: Completion) -> Completion:
+    """Return the completion, made void if it has text but no token count."""
+    if completion.length or completion.is_blank or completion.is_void:
+        return completion
+    return replace(completion, problem=_WHY_LENGTH_UNKNOWN)  # Any `problem` makes it void.
 
-    A `length` of 0 despite some text means that the length is unknown. Setting `problem` then makes
-    the completion void. A void completion loses its listed tokens, and gets a length of at least 1
-    so that a placeholder token can hold its text.
+
+def _prepare_if_void(completion: Completion) -> Completion:
+    """Drop a void completion's token texts, and leave it at least one token to hold its text."""
+    if not completion.is_void:
+        return completion
+    return replace(completion, length=max(1, completion.length), pieces=None)
+
+
+def _apply_stop_strings(
+    completion: Completion, tokens: _Tokens, answer: str, stop_strings: Sequence[str]
+) -> _Kept:
+    """Cut the answer before its first stop string, and the tokens after that string.
+
+    All tokens are kept if the answer cannot be located among them.
     """
-    has_text = bool(completion.content or completion.reasoning)
-    if has_text and not completion.length and not completion.is_void:
-        completion = replace(completion, problem=WHY_LENGTH_UNKNOWN)
-    if completion.is_void:
-        completion = replace(completion, length=max(1, completion.length), pieces=None)
-    return completion
+    n_tokens = len(tokens.ends)
+    ends_and_strings = [
+        (answer.index(string) + len(string), string) for string in stop_strings if string in answer
+    ]
+    if completion.is_void or not ends_and_strings:
+        return _Kept(answer, n_tokens, completion.finish)
+
+    # Generation would have stopped as soon as any stop string was complete.
+    end, stop_string = min(ends_and_strings)
+    if tokens.can_locate(answer):
+        n_tokens = tokens.index_completing(tokens.offset_of(answer) + end) + 1
+    return _Kept(answer[: end - len(stop_string)], n_tokens, finish="stop")
 
 
-def _why_signals_are_missing(completion: Completion) -> dict[Need, str]:
-    """Return `Trace.lacks`: the name of each missing signal, with the reason."""
-    if completion.is_void:
+def _readout_index(tokens: _Tokens, split: SplitText, n_tokens: int) -> int:
+    """Return the index of the read-out's token, among the first `n_tokens` tokens."""
+    if not split.n_markers:
+        index = n_tokens - 2  # The last token is treated as the stop token.
+    elif split.answer in tokens.text:
+        # Only white space lies between the marker's last token and the answer.
+        before_answer = tokens.text[: tokens.offset_of(split.answer)]
+        index = tokens.index_completing(len(before_answer.rstrip()))
+    else:
+        index = 0  # The marker's position is unknown.
+    return max(0, min(index, n_tokens - 1))
+
+
+def _count_padding_tokens(completion: Completion, n_tokens: int) -> int:
+    """Return how many of a trace's `n_tokens` tokens come after the last log-probability.
+
+    The result is 0 without any log-probabilities. The whole signal is then missing, not padded.
+    """
+    if not completion.logprob:
+        return 0
+    return max(0, n_tokens - len(completion.logprob))
+
+
+def _why_signals_are_missing(
+    completion: Completion, tokens: _Tokens, split: SplitText
+) -> dict[Need, str]:
+    """Return `Trace.lacks`: each thing that a score may need but the trace lacks, and why."""
+    if completion.is_void:  # Either it has a problem, or the request was refused.
         all_signals = get_args(Signal)
         return dict.fromkeys(all_signals, completion.problem or "it was refused")
-    # "distribution" stands for `entropy` and `mean_logprob`, which need the probabilities of the
-    # whole vocabulary.
+
+    # "distribution" stands for the signals that need the whole vocabulary, such as the entropy.
     lacks: dict[Need, str] = {"distribution": _WHY_NEEDS_WEIGHTS, "coordinates": _WHY_NEEDS_WEIGHTS}
-    lacks.update(completion.lacks.items())
+    for signal, reason in completion.lacks.items():
+        lacks[signal] = reason
+    if split.n_markers and not tokens.can_locate(split.answer):
+        lacks["answer_start"] = "the server's tokens do not show where the answer starts"
     return lacks
 
 
-def _last_token_before(offset: int, text_ends: np.ndarray) -> int:
-    """Return the index of the token that contains the last character of `text[:offset]`."""
-    return int(np.searchsorted(text_ends, offset))
-
-
-class _Span(NamedTuple):
-    """A range of characters in a text."""
-
-    start: int
-    end: int
-
-
-def _first_stop(text: str, stops: Sequence[str]) -> _Span | None:
-    """Return the span of the stop string that ends earliest in the text, or None if none occurs.
-
-    Generation would have stopped there, as soon as any stop string was complete.
-    """
-    ends_and_stops = [(text.index(stop) + len(stop), stop) for stop in stops if stop in text]
-    if not ends_and_stops:
-        return None
-    end, stop = min(ends_and_stops)
-    return _Span(start=end - len(stop), end=end)
-
-
-def _signal(values: list[float] | None, count: int) -> Floats32:
-    """Return the values as an array of length `count`, cut or padded with NaN."""
-    signal = np.full(count, np.nan, np.float32)
-    known = (values or [])[:count]
-    signal[: len(known)] = known
-    return signal
+def _cut_or_pad(values: list[float] | None, length: int) -> Floats32:
+    """Return the values as an array of this length, padded with NaN if they are too few."""
+    array = np.full(length, np.nan, np.float32)
+    known = (values or [])[:length]
+    array[: len(known)] = known
+    return array
