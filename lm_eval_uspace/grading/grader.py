@@ -1,12 +1,16 @@
-"""Look up the verdict of a stored answer, from a label, a judge, a string rule or a task's metric.
+"""Choose the grading rule for a cell, and find, compute and store the verdicts on its answers.
 
 lm-eval's table, the report and the gate all get their verdicts from `Grader`, so that they agree.
-By default a label comes first. An answer without a label is graded by the rule that `--grading`
-names, or else by the rule that the cell recorded when it ran. Verdicts are kept in a `VerdictStore`
-and reused. A stored verdict is *outdated* if another version of its rule made it.
+The *grading option* is the value of `--grading`, or of `grading` in lm-eval's `--metadata`:
 
-In this module, a *metric* is one of a built-in task's lm-eval metrics, such as `exact_match`. Its
-name can be used as a grading rule if its value is 0 or 1 on every item.
+- Without the option, or with "labels", a label decides. An answer without a label is graded by the
+  rule that the cell recorded when it ran.
+- With a rule's name, such as "careful", that rule decides, and labels are ignored.
+- With "careful+labels", a label decides, and `careful` grades the other answers.
+
+In this module, a *metric* is one of a built-in task's lm-eval metrics, such as `exact_match`. A
+metric is *usable* as a grading rule if all its values are 0 or 1. A stored verdict is *outdated* if
+the rule's version has changed since the verdict was stored.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,71 +30,69 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, library_version
 
 FIRST_METRIC_RULE = "task"
-"""The default rule of a built-in task: a placeholder for its first metric that can grade."""
+"""The default rule of a built-in task. It is a placeholder for the task's first usable metric."""
 HOW_TO_LABEL = (
     "To supply labels, fill the column `correct` of the report's answers.csv with 1 and 0, and run "
     "`uspace grade FOLDER --labels answers.csv`."
 )
 NO_BINARY_METRIC_MESSAGE = f"none of its metrics is 0 or 1 on every item. {HOW_TO_LABEL}"
-"""The end of the message for a built-in task whose answers cannot be graded."""
-_STORED_FIELDS = ("prediction", "correct", "reason", "by")
-"""The fields of a `Verdict` that are stored."""
-_NO_MODEL = ""
-"""The `by` field of a verdict that a rule reached without a judge's model."""
+"""Completes the message "TASK has no AUROC: " for a built-in task without a usable metric."""
+_LABELS_SUFFIX = f"+{LABELS}"
+_STORED_VERDICT_FIELDS = ("prediction", "correct", "reason", "by")
+_NO_JUDGE_MODEL = ""
+"""Takes the place of the judge model's name for an item that needs no such model."""
 
 
-def split_grading(asked: str | None) -> tuple[str | None, bool]:
-    """Split the value of `--grading` into a rule's name, and whether labels overrule that rule.
+def split_grading(grading_option: str | None) -> tuple[str | None, bool]:
+    """Split the grading option into a rule's name, and whether labels overrule that rule.
 
     Examples:
         None or "labels" gives (None, True), "judge" gives ("judge", False), and "judge+labels"
         gives ("judge", True).
     """
-    if asked in (None, LABELS):
+    if grading_option in (None, LABELS):
         return None, True
-    rule = str(asked).removesuffix(f"+{LABELS}")
-    labels_overrule = rule != asked
-    return rule, labels_overrule
+    text = str(grading_option)  # A value from `--metadata` can be of any JSON type.
+    rule = text.removesuffix(_LABELS_SUFFIX)
+    has_labels_suffix = rule != grading_option
+    return rule, has_labels_suffix
 
 
-def check_grading(asked: str | None, allowed: Iterable[str] = RULES) -> None:
-    """Raise an error if `--grading` names a rule that is not in `allowed`.
+def check_grading(grading_option: str | None, allowed_rules: Iterable[str] = RULES) -> None:
+    """Raise an error if the grading option names a rule that is not in `allowed_rules`.
 
-    Args:
-        asked: The value of `--grading`.
-        allowed: The names of rules, and of built-in tasks' metrics.
+    By default, the string rules and the judge are allowed.
     """
-    rule, _ = split_grading(asked)
-    allowed_names = list(dict.fromkeys(allowed))  # Without repeats, in order.
-    if rule and rule not in allowed_names:
-        choices = ", ".join(f'"{name}"' for name in (*allowed_names, LABELS))
-        raise UspaceError(f"There is no grading rule {rule!r} here: choose from {choices}.")
+    named_rule, _ = split_grading(grading_option)
+    distinct_rules = list(dict.fromkeys(allowed_rules))
+    if named_rule and named_rule not in distinct_rules:
+        choices = ", ".join(f'"{name}"' for name in (*distinct_rules, LABELS))
+        raise UspaceError(f"There is no grading rule {named_rule!r} here: choose from {choices}.")
 
 
 def check_grading_is_available(
-    asked: str | None, cells: Sequence[Cell], store: VerdictStore, others: Iterable[str] = ()
+    grading_option: str | None,
+    cells: Sequence[Cell],
+    store: VerdictStore,
+    extra_metrics: Iterable[str] = (),
 ) -> None:
-    """Raise an error if `--grading` applies to none of the stored answers.
+    """Raise an error if the grading option asks for verdicts that cannot be had.
 
-    Args:
-        asked: The value of `--grading`.
-        cells: The stored cells.
-        store: The cells' stored verdicts. `--grading judge` needs at least one verdict of a judge
-            here, and `--grading labels` needs at least one label.
-        others: Further metrics that `--grading` may name, such as those of lm-eval's logs.
+    The judge's verdicts and labels are not made on demand, so `store` must already hold at least
+    one. Any other rule must be able to grade one of the cells, or be among `extra_metrics`, such as
+    the metrics in the files that lm-eval's `--log_samples` writes.
     """
-    if not asked:
+    if not grading_option:
         return
-    requested = asked.removesuffix(f"+{LABELS}")  # "judge+labels" works without any labels.
-    if requested in (JUDGE, LABELS) and requested not in store.rules:
-        option = "--rule judge" if requested == JUDGE else "--labels FILE"
+    # The suffix asks for labels only where there are any, so "judge+labels" needs only the judge.
+    required = grading_option.removesuffix(_LABELS_SUFFIX)
+    if required in (JUDGE, LABELS) and required not in store.rules:
+        option = "--rule judge" if required == JUDGE else "--labels FILE"
         raise UspaceError(
-            f"No verdict of {requested} is stored. First run `uspace grade FOLDER {option}`."
+            f"No verdict of {required} is stored. First run `uspace grade FOLDER {option}`."
         )
-    cell_rules = []  # `Grader.rules` omits the judge, which can grade any task.
-    for cell in cells:
-        cell_rules.extend(Grader([cell], store).rules)
-    check_grading(asked, [*cell_rules, *others, JUDGE])
+    cell_rules = [rule for cell in cells for rule in _rules_except_judge([cell])]
+    check_grading(grading_option, [*cell_rules, *extra_metrics, JUDGE])
 
 
 def open_cell(run: Run, task: TaskItems, seed: int) -> Cell:
@@ -98,230 +100,232 @@ def open_cell(run: Run, task: TaskItems, seed: int) -> Cell:
 
     The cell's `grading` is set to the first of these that exists:
 
-    1. The rule that the user named in lm-eval's `--metadata`, if it can grade this task.
+    1. The rule that the task's grading option names, if the rule suits this type of task.
     2. The rule that an earlier command recorded for the cell.
     3. The default rule.
     """
-    is_builtin = task.item_set.is_builtin
-    default_rule = FIRST_METRIC_RULE if is_builtin else DEFAULT_RULE
+    is_builtin_task = task.item_set.is_builtin
+    default_rule = FIRST_METRIC_RULE if is_builtin_task else DEFAULT_RULE
     # `item_metadata` is the part of `--metadata` that chose the items, such as the file's path.
     cell = run.cell(task.name, seed, task.item_set, default_rule, metadata=task.item_metadata)
 
     named_rule, _ = split_grading(task.grading)
-    if named_rule and _applies(named_rule, is_builtin=is_builtin):
+    if named_rule and _suits_task_type(named_rule, is_builtin_task=is_builtin_task):
         return replace(cell, grading=named_rule)
-    stored_cell = cell.stored()  # None unless an earlier command has saved this cell.
-    if stored_cell:
-        return replace(cell, grading=stored_cell.grading)
+    cell_on_disk = cell.stored()
+    if cell_on_disk:
+        return replace(cell, grading=cell_on_disk.grading)
     return cell
 
 
-def _applies(rule: str, *, is_builtin: bool) -> bool:
-    """Return whether a rule can grade a task. `is_builtin` is False for one of our own tasks."""
+def _suits_task_type(rule: str, *, is_builtin_task: bool) -> bool:
+    """Return whether a rule is meant for this type of task.
+
+    The judge suits any task, and the string rules suit our tasks. Any other name is assumed to be a
+    metric, and so suits a built-in task.
+    """
     if rule == JUDGE:
         return True
-    if is_builtin:
-        # A name that is not one of our rules is assumed to be one of the task's metrics.
-        return rule not in RULES
-    return rule in RULES
+    is_string_rule = rule in RULES
+    return not is_string_rule if is_builtin_task else is_string_rule
 
 
 class Grader:
-    """Gives the verdicts on the answers to one task under one seed.
+    """Gives the verdicts on the answers of one cell.
+
+    `verdict` is the main method. It chooses between `label` and `verdict_by_rule`. To grade many
+    answers at once, skip those whose verdict is `known`, and pass the others to `grade`. The
+    argument `cell` of each method is the part that holds the trace.
 
     Args:
-        cells: A list with the one cell, or with its parts (such as shards) if the cell is spread
-            over several run folders.
-        store: Where labels and the rules' verdicts are looked up.
-        asked: The value of `--grading`. If it names no rule that applies, the cell's recorded
-            rule is used.
+        parts: The cell as it is stored in each run folder. There is usually one part, but shards
+            can be in separate folders. The first part supplies the recorded rule.
+        store: Where labels and the rules' verdicts are looked up and stored.
+        grading_option: If it names no rule that can grade the task, the recorded rule is used.
 
     Attributes:
+        rule: The chosen grading rule.
+        labels_overrule: Whether a label overrules the chosen rule.
         rules: The rules that can grade this task, apart from the judge. These are the string rules
             for our tasks, and the usable metrics for a built-in task.
-        metric: The metric that grades a built-in task, or None for our tasks. Under the `judge`
-            rule, the judge reads only the answers that this metric has not found correct.
-        rule: The rule that grades an answer that has no label.
-        labels_overrule: Whether a label overrules that rule.
+        metric: The chosen metric of a built-in task, or None for our tasks. If no metric is usable,
+            it is `FIRST_METRIC_RULE`, which finds no answer right or wrong.
     """
 
     def __init__(
-        self, cells: Sequence[Cell], store: VerdictStore, asked: str | None = None
+        self, parts: Sequence[Cell], store: VerdictStore, grading_option: str | None = None
     ) -> None:
         self.store = store
-        named_rule, self.labels_overrule = split_grading(asked)
-        # All entries of `cells` are parts of the same cell, so it is enough to look at the first.
-        recorded_rule = cells[0].grading
-        self._is_builtin = cells[0].items.is_builtin
+        self.rules = _rules_except_judge(parts)
+        self._is_builtin_task = parts[0].items.is_builtin
+        named_rule, self.labels_overrule = split_grading(grading_option)
+        recorded_rule = parts[0].grading
 
-        self.metric: str | None
-        if self._is_builtin:
-            self.rules = usable_metrics(_stored_task_verdicts(cells))
-            chosen_metric = choose_metric(self.rules, named_rule, recorded_rule)
-            # If no metric is usable, keep the placeholder's name. No verdicts are stored under that
-            # name, so it leaves every answer ungraded.
-            self.metric = chosen_metric or FIRST_METRIC_RULE
-        else:
-            self.rules = [name for name in RULES if name != JUDGE]
-            self.metric = None
+        self.metric: str | None = None
+        default_rule = DEFAULT_RULE
+        if self._is_builtin_task:
+            self.metric = choose_metric(self.rules, named_rule, recorded_rule) or FIRST_METRIC_RULE
+            default_rule = self.metric
 
-        applicable_rules = [*self.rules, JUDGE]
-        if named_rule and named_rule in applicable_rules:
+        possible_rules = [*self.rules, JUDGE]
+        if named_rule and named_rule in possible_rules:
             self.rule = named_rule
-        elif recorded_rule in applicable_rules:
+        elif recorded_rule in possible_rules:
             self.rule = recorded_rule
-        else:  # For example, a built-in task's cell recorded the placeholder `FIRST_METRIC_RULE`.
-            self.rule = self.metric or DEFAULT_RULE
+        else:  # For example, the recorded rule is the placeholder `FIRST_METRIC_RULE`.
+            self.rule = default_rule
 
     def verdict(self, cell: Cell, trace: Trace, *, keep: bool = False) -> Verdict:
-        """Return the answer's final verdict: its label, or else the verdict of `self.rule`.
+        """Return the answer's label if it has one and labels overrule, or else the rule's verdict.
 
-        With `keep`, a newly computed verdict is stored, and the judge's model is run if needed.
+        `keep` is passed on to `verdict_by_rule`.
         """
         if self.labels_overrule:
             label = self.label(cell, trace)
-            if label:
+            if label is not None:
                 return label
         return self.verdict_by_rule(self.rule, cell, trace, keep=keep)
 
     def label(self, cell: Cell, trace: Trace) -> Verdict | None:
-        """Return a person's verdict on the answer, or None if it has no label."""
-        if trace.failure_status:  # A status such as `truncated`: there is no answer to label.
+        """Return a person's verdict on the answer, or None if there is none or it was withdrawn."""
+        if trace.failure_status:  # The trace has no complete answer, as when it is truncated.
             return None
         record = self.store.find(LABELS, cell, trace)
-        return _stored_verdict(record) if record else None
+        return _verdict_from_record(record) if record else None
 
     def verdict_by_rule(
         self, rule: str, cell: Cell, trace: Trace, *, keep: bool = False
     ) -> Verdict:
         """Return the verdict of one rule, whether or not the answer has a label.
 
-        Args:
-            keep: Whether to store a verdict that had to be computed. The judge's model is asked
-                only if this is True. If it is False, a judge's outdated verdict cannot be replaced,
-                and so is used as it is.
+        An up-to-date verdict is reused. Otherwise, `keep` decides what happens:
+
+        - True: the answer is graded, if need be by the default judge, and the verdict is stored.
+        - False: nothing is stored, and no model runs. The `judge` rule then gives its outdated
+          verdict if there is one, and otherwise leaves a short answer ungraded.
         """
-        direct_verdict = self._direct_verdict(rule, cell, trace)
-        if direct_verdict:
-            return direct_verdict
+        verdict = self._verdict_without_grading(rule, cell, trace)
+        if verdict is not None:
+            return verdict
 
         record = self.store.find(rule, cell, trace)
-        accepts_outdated = rule == JUDGE and not keep
-        if record and (_is_up_to_date(record, rule) or accepts_outdated):
-            return _stored_verdict(record)
-
+        if record and _is_up_to_date(record, rule):
+            return _verdict_from_record(record)
         if keep:
             return self.grade(rule, cell, [trace])[0]
-        # The `judge` rule grades the kinds "choice" and "math" without a model.
-        needs_judge_model = rule == JUDGE and trace.item.kind == "short"
-        if needs_judge_model:
-            return Verdict.none(UNGRADED, "the judge has not seen it")
+
+        if rule == JUDGE:
+            if record:
+                return _verdict_from_record(record)
+            if _needs_judge_model(trace.item):
+                return Verdict.none(UNGRADED, "the judge has not seen it")
         return apply_rule(rule, trace.answer, self._gold(trace))
 
     def known(
-        self, rule: str, cell: Cell, trace: Trace, judge: str | None = None
+        self, rule: str, cell: Cell, trace: Trace, judge_model: str | None = None
     ) -> Verdict | None:
         """Return a rule's verdict if it is already known, or None if the answer needs grading.
 
-        Unlike `verdict_by_rule`, this method never runs a string rule or the judge, and never
-        returns an outdated verdict.
+        This method never grades, and an outdated verdict does not count as known.
 
-        Args:
-            judge: A model's name from `judge_name`. If it is given, a verdict that a different
-                judge's model made does not count as known.
+        `judge_model` is a name that `judge_name` returned. If it is given, the verdict of another
+        judge model does not count as known either.
         """
-        direct_verdict = self._direct_verdict(rule, cell, trace)
-        if direct_verdict:
-            return direct_verdict
+        verdict = self._verdict_without_grading(rule, cell, trace)
+        if verdict is not None:
+            return verdict
 
         record = self.store.find(rule, cell, trace)
         if not record or not _is_up_to_date(record, rule):
             return None
-        if rule == JUDGE and judge and record.get("by") not in (judge, _NO_MODEL):
-            return None
-        return _stored_verdict(record)
-
-    def _direct_verdict(self, rule: str, cell: Cell, trace: Trace) -> Verdict | None:
-        """Return the verdict if neither a string rule nor the judge is needed, or else None.
-
-        Neither is needed if the answer failed, if a built-in task's metric decides, or if there is
-        no gold.
-        """
-        if trace.failure_status:
-            return Verdict.none(trace.failure_status)
-        if self.metric:
-            # This is a built-in task, so `rule` is either a metric's name or the judge. The judge
-            # reads only the answers that have a gold and that `self.metric` has not found correct.
-            metric = self.metric if rule == JUDGE else rule
-            # `correct` is None if the task has not stored a 0 or 1 for this answer.
-            correct = cell.task_verdicts(trace.item_id, trace.answer).get(metric)
-            needs_judge = rule == JUDGE and not correct and bool(self._gold(trace).answers)
-            return None if needs_judge else Verdict.from_task_metric(correct, metric)
-        if not trace.item.golds:
-            return Verdict.none(UNGRADED, "there is no gold")
-        return None
+        if rule == JUDGE and judge_model:
+            is_by_another_model = record.get("by") not in (judge_model, _NO_JUDGE_MODEL)
+            if is_by_another_model:
+                return None
+        return _verdict_from_record(record)
 
     def grade(
-        self, rule: str, cell: Cell, traces: Sequence[Trace], judge: str | None = None
+        self, rule: str, cell: Cell, traces: Sequence[Trace], judge_option: str | None = None
     ) -> list[Verdict]:
-        """Grade finished answers that have a gold, store the verdicts and return them.
+        """Grade answers by a string rule or the judge, store the verdicts and return them.
 
-        `judge` is the value of `--judge`, which chooses the model of the `judge` rule. None
-        chooses the default model.
+        Every answer must be complete and have a gold. `judge_option` is the value of `--judge`, or
+        None for the default judge. A verdict with a `problem`, such as a timeout, is not stored,
+        since another try may succeed.
         """
-        answers = [(trace.answer, self._gold(trace)) for trace in traces]
+        answers_and_golds = [(trace.answer, self._gold(trace)) for trace in traces]
         if rule == JUDGE:
-            verdicts = [
-                replace(verdict, by=judge_name(trace.item, judge))
-                for trace, verdict in zip(traces, judge_all(answers, judge), strict=True)
-            ]
+            judge_verdicts = judge_all(answers_and_golds, judge_option)
+            verdicts = []
+            for trace, verdict in zip(traces, judge_verdicts, strict=True):
+                verdicts.append(replace(verdict, by=judge_name(trace.item, judge_option)))
         else:
-            verdicts = [apply_rule(rule, text, gold) for text, gold in answers]
+            verdicts = [apply_rule(rule, answer, gold) for answer, gold in answers_and_golds]
+
         for trace, verdict in zip(traces, verdicts, strict=True):
-            # `problem` is set if grading did not finish, as after a timeout. Such a verdict is not
-            # stored, since another try may finish.
             if not verdict.problem:
                 self.save(rule, cell, trace, verdict)
         return verdicts
 
     def save(self, rule: str, cell: Cell, trace: Trace, verdict: Verdict) -> None:
-        """Store a rule's verdict, with the rule's version."""
-        record = {name: getattr(verdict, name) for name in _STORED_FIELDS}
-        if verdict.status == UNGRADED:
-            # Without this key, a verdict that has no prediction would be read back as `no_answer`.
-            record["status"] = UNGRADED
-        record["version"] = _rule_version(rule)
-        self.store.save(rule, cell, trace, record)
+        """Store the verdict of a string rule or the judge."""
+        self.store.save(rule, cell, trace, _record_from_verdict(verdict, rule))
+
+    def _verdict_without_grading(self, rule: str, cell: Cell, trace: Trace) -> Verdict | None:
+        """Return the verdict if the answer failed, has no gold, or is decided by a task's metric.
+
+        None means that a string rule or the judge has to decide.
+        """
+        if trace.failure_status:
+            return Verdict.none(trace.failure_status)
+        if self.metric:  # Only a built-in task has a metric.
+            metric = self.metric if rule == JUDGE else rule
+            # True or False, or None if lm-eval has not given this answer a 0 or 1.
+            correct = cell.task_verdicts(trace.item_id, trace.answer).get(metric)
+            # The judge gives a second opinion on the answers that the metric has not accepted.
+            if rule == JUDGE and not correct and self._has_gold(trace):
+                return None
+            return Verdict.from_task_metric(correct, metric)
+        if not self._has_gold(trace):
+            return Verdict.none(UNGRADED, "there is no gold")
+        return None
+
+    def _has_gold(self, trace: Trace) -> bool:
+        golds = self._gold(trace).answers if self._is_builtin_task else trace.item.golds
+        return bool(golds)
 
     def _gold(self, trace: Trace) -> Gold:
-        if self._is_builtin:
+        """Return the item's golds, together with all else that a rule needs for grading."""
+        if self._is_builtin_task:
             return Gold.from_builtin_task(trace.item)
         return Gold.from_item(trace.item)
 
 
-def judge_name(item: Item, judge: str | None) -> str:
+def judge_name(item: Item, judge_option: str | None) -> str:
     """Return the name of the model that the `judge` rule uses for an item, or "" for no model.
 
-    Only items of the kind "short" need a model. `judge` is the value of `--judge`, or None for the
-    default model.
+    `judge_option` is the value of `--judge`, or None for the default judge. No weights are loaded.
     """
-    return open_judge(judge).name if item.kind == "short" else _NO_MODEL
+    return open_judge(judge_option).name if _needs_judge_model(item) else _NO_JUDGE_MODEL
 
 
-def usable_metrics(answers: Iterable[TaskVerdicts]) -> list[str]:
-    """Return the names of a built-in task's metrics that can grade, in the task's own order.
+def _needs_judge_model(item: Item) -> bool:
+    """Return whether the `judge` rule may ask a model. For other items, it only runs `careful`."""
+    return item.kind == "short"
 
-    A metric can grade if it is 0 or 1 on every answer that has it.
+
+def usable_metrics(verdicts_by_answer: Iterable[TaskVerdicts]) -> list[str]:
+    """Return the names of a built-in task's usable metrics, in the task's own order.
 
     Args:
-        answers: One dict for each answer, from a metric's name to its verdict. The verdict is None
-            if the metric's value was neither 0 nor 1.
+        verdicts_by_answer: One dict for each answer, from a metric's name to True or False. The
+            value is None if the metric was neither 0 nor 1, which makes the metric unusable.
     """
     is_usable: dict[str, bool] = {}
-    for verdicts in answers:
-        for name, verdict in verdicts.items():
+    for correct_by_metric in verdicts_by_answer:
+        for name, correct in correct_by_metric.items():
             was_usable_so_far = is_usable.get(name, True)
-            is_usable[name] = was_usable_so_far and verdict is not None
+            is_usable[name] = was_usable_so_far and correct is not None
     return [name for name in is_usable if is_usable[name]]
 
 
@@ -333,37 +337,56 @@ def choose_metric(usable: Sequence[str], *preferred: str | None) -> str | None:
     return usable[0] if usable else None
 
 
-def _stored_task_verdicts(cells: Sequence[Cell]) -> Iterator[TaskVerdicts]:
-    """Yield, for each answer in the cells, the verdicts of the built-in task's metrics."""
-    for cell in cells:
-        for record in cell.records(TASK_VERDICTS_KIND).values():
+def _rules_except_judge(parts: Sequence[Cell]) -> list[str]:
+    """Return the usable metrics for a cell of a built-in task, or else the string rules."""
+    if parts[0].items.is_builtin:
+        return usable_metrics(_metric_verdicts(parts))
+    return [name for name in RULES if name != JUDGE]
+
+
+def _metric_verdicts(parts: Sequence[Cell]) -> Iterator[TaskVerdicts]:
+    """Yield the verdicts that a built-in task's metrics gave to each answer of a cell."""
+    for part in parts:
+        for record in part.records(TASK_VERDICTS_KIND).values():
             yield record["verdicts"]
 
 
-def _is_up_to_date(record: Json, rule: str) -> bool:
-    """Return whether the current version of the rule made this stored verdict."""
-    return record.get("version") == _rule_version(rule)
+def _record_from_verdict(verdict: Verdict, rule: str) -> Json:
+    """Turn the verdict of a string rule or the judge into a record for the `VerdictStore`."""
+    record = {name: getattr(verdict, name) for name in _STORED_VERDICT_FIELDS}
+    # If `prediction` and `correct` are both None, the status is either `no_answer` or `ungraded`.
+    # The key "status" tells these apart. Without it, the record is read as `no_answer`.
+    if verdict.status == UNGRADED:
+        record["status"] = UNGRADED
+    record["version"] = _rule_version(rule)
+    return record
 
 
-def _stored_verdict(record: Json) -> Verdict:
-    """Turn a record of the `VerdictStore` back into a verdict."""
+def _verdict_from_record(record: Json) -> Verdict:
+    """Turn a record that `VerdictStore.find` returned into a verdict.
+
+    If a label or a judge's verdict comes from another run, the reason names that run's folder. A
+    string rule gives the same verdict in every run, so its origin is not worth naming.
+    """
     reason = record.get("reason", "")
-    is_from_another_run = bool(record.get("folder"))
-    is_from_judge_or_label = bool(record.get("by"))  # `by` is a judge's model or a label's file.
-    # A string rule gives the same verdict in every run, so its origin is not worth naming.
-    if is_from_another_run and is_from_judge_or_label:
-        reason += f", as stored in {record['folder']}"
+    other_run_folder = record.get("folder")  # `find` adds this key to another run's record.
+    judge_model_or_label_file = record.get("by", "")
+    if other_run_folder and judge_model_or_label_file:
+        reason += f", as stored in {other_run_folder}"
     return Verdict(
         prediction=record.get("prediction"),
         correct=record["correct"],
         reason=reason,
-        by=record.get("by", ""),
-        # This field becomes the status only if `prediction` and `correct` are both None.
+        by=judge_model_or_label_file,
         status_if_ungraded=record.get("status", "no_answer"),
     )
 
 
+def _is_up_to_date(record: Json, rule: str) -> bool:
+    return record.get("version") == _rule_version(rule)
+
+
 def _rule_version(rule: str) -> str:
-    """Return the version that is stored with a rule's verdicts, to tell when they are outdated."""
+    """Return the current version of a string rule or the judge."""
     # The rules compare maths answers with the library math-verify, so its version matters too.
     return f"{RULES[rule].version}, math-verify {library_version('math-verify')}"

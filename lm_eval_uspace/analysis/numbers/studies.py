@@ -1,28 +1,34 @@
-"""Compute the results of `uspace study`, and how the doubt changes during the thinking.
+"""Compute three results of the report, each for a scope of one model and one task.
 
-There are two studies. The *layer study* reads A-cone and U-Lens at other blocks. The *padding
-study* inserts filler tokens into each answer and scores it again, to see which scores react to
-length alone. Both store values under names such as `a_cone@12`. In the layer study, the number is
-the block. In the padding study, it is the amount of filler, as a multiple of the median length.
-A *plain* answer is one without padding.
+- `layer_study` measures A-cone and U-Lens at several blocks.
+- `padding_study` measures which scores react when filler tokens make an answer longer. An answer
+  without filler is *plain*.
+- `doubt_shares` compares the four categories of doubt in right and wrong answers.
 
-`DOUBT_KINDS` names the four categories of doubt, one for each direction of the basis. A category's
-*share* is the fraction of a token's total doubt that lies along its direction.
+The first two run no model. They read the values that `uspace study` has stored.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.columns import DOUBT_SHARES, N_TENTHS
 from lm_eval_uspace.analysis.numbers.estimates import LEVEL, Estimate, Estimates
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.verdicts import without_zero_width_on_few_items
-from lm_eval_uspace.analysis.stats.arrays import METRICS, Floats, Observations, number_questions
+from lm_eval_uspace.analysis.stats.arrays import (
+    METRICS,
+    Bools,
+    Floats,
+    Observations,
+    number_questions,
+)
 from lm_eval_uspace.analysis.stats.bootstrap import mean_series, metric_series
 from lm_eval_uspace.analysis.stats.intervals import Interval, bonferroni_level, percentile_interval
 from lm_eval_uspace.store.stored_scores import STUDIES_FOLDER, stored_scores
@@ -31,25 +37,33 @@ from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.grouping import group_by
 
 LENS_SCORES = ("a_cone", "ulens")
-# The intervals of the doubt shares need at least this many right answers, and as many wrong ones.
-_FEWEST_OF_EACH = 10
+_FEWEST_RIGHT_AND_WRONG = 10
+"""`doubt_shares` needs at least this many right answers, and this many wrong ones."""
+_READOUT = "read-out"
 
 PaddingEffects = dict[tuple[int, str], Interval]
-"""Maps (number of filler tokens, score name) to the AUROC for telling padded from plain answers."""
+"""Maps (number of filler tokens, score name) to the AUROC for telling padded from plain answers.
+
+A score that does not react to padding has an AUROC of 0.5.
+"""
+_Stage = int | str
+"""Where in an answer a share is taken: in a tenth of the thinking (1 to 10), or at `_READOUT`."""
+_ShareKey = tuple[str, str, _Stage]
+"""A category of doubt, the verdict "right" or "wrong", and a stage."""
 
 
 @dataclass(frozen=True)
 class BlockSweep:
-    """The layer study of one model and task."""
+    """The result of the layer study, for one model and task."""
 
     estimates: dict[tuple[int, str, str], Estimate]
     """By block, score and metric."""
     papers_block: int
-    """The paper's read-out block for this model, which is at two thirds of its depth."""
+    """The block that the paper reads out for this model, at two thirds of the model's depth."""
     n: int
-    """The number of scored answers that were read at every block."""
+    """The number of answers from which the estimates are computed."""
     left_out: int
-    """The number of scored answers that are left out, because they have other blocks or bases."""
+    """The number of scored answers that are left out because their study had other settings."""
 
     @property
     def blocks(self) -> list[int]:
@@ -58,243 +72,331 @@ class BlockSweep:
 
 @dataclass(frozen=True)
 class DoubtShares:
-    """Each category's share of the doubt, in the scored answers of all seeds."""
+    """How the doubt divides among its categories, in the scored answers of all seeds.
+
+    Each token has a *share* for each of the four categories, and these shares sum to 1.
+    """
 
     by_tenth_of_thinking: dict[tuple[str, str, int], Interval]
     """The mean share by (category, "right" or "wrong", tenth). The tenths are numbered 1 to 10."""
     at_readout: dict[str, Interval]
-    """By category, the wrong answers' mean share minus the right ones'.
+    """Each category's gap at the read-out: the wrong answers' mean share minus the right ones'.
 
     The intervals have a Bonferroni correction for the four categories.
     """
 
 
-class _Studied(NamedTuple):
-    """What one study has stored for one cell under one set of settings."""
+class _StudiedCell(NamedTuple):
+    """A cell, with the values that a study has stored for it under one set of settings."""
 
     cell: ScoredCell
     settings: Json
-    """The study's settings, such as its "blocks" or its "multiples" of the median length."""
     values: dict[str, Floats]
-    """By stored name, such as `a_cone@12`, a value for each row. NaN if it was not studied."""
+    """Maps a key to a value for each of the cell's answers, with NaN where none is stored.
+
+    In the layer study, the key `a_cone@12` means A-cone at block 12. In the padding study,
+    `mean_nll@4` means that score after adding 4 times the task's median length in filler tokens.
+    """
+
+
+class _LayerGroup(NamedTuple):
+    """The cells whose layer study had the same settings."""
+
+    settings: Json
+    cells: list[ScoredCell]
+
+    @property
+    def n_answers(self) -> int:
+        return sum(len(cell.rows) for cell in self.cells)
 
 
 class _PaddedCell(NamedTuple):
-    """The scores of one cell's answers after padding with one amount of filler."""
+    """The scores of one cell's answers, before and after padding with one amount of filler."""
 
-    cell: ScoredCell
-    """The cell, which has the scores of the plain answers."""
-    median_length: float
-    """The median length of the plain answers. The amount of filler is a multiple of it."""
+    plain: ScoredCell
     padded_scores: dict[str, Floats]
-    """Like `cell.scores`, but for the padded answers. NaN for an answer that the study skipped."""
+    """Like `plain.scores`, but after padding. NaN for an answer that was not padded."""
+    n_filler_tokens: int
+    """The number of tokens that were added to each answer."""
 
     @property
     def n_padded(self) -> int:
-        """The number of answers that the study padded. Each of them has a padded length."""
         return _count_not_nan(self.padded_scores["length"])
 
 
-def layer_study(scope: Scope) -> BlockSweep | None:
-    """Measure A-cone and U-Lens at each block, or return None if no layer study is stored.
+# The layer study.
 
-    Answers can be averaged only if they were read at the same blocks, and their bases were fitted
-    with the same settings. If there are several such groups of answers, only the largest is used.
+
+def layer_study(scope: Scope) -> BlockSweep | None:
+    """Measure A-cone and U-Lens at each block, or return None if no scored answer was studied.
+
+    Answers can be averaged only if their study had the same settings, which are the blocks and the
+    way in which each block's basis was fitted. If the settings differ, only the largest group of
+    answers is used.
     """
-    layer_studies = _stored_studies(scope, "layers")  # One for each cell and set of settings.
-    by_settings = group_by(layer_studies, lambda studied: digest(studied.settings))
-    groups = list(by_settings.values())
-    cells_by_group = [[_with_block_scores(studied) for studied in group] for group in groups]
-    sizes = [sum(len(cell.rows) for cell in cells) for cells in cells_by_group]
-    if not any(sizes):
+    groups = list(_layer_groups(scope))
+    n_studied = sum(group.n_answers for group in groups)
+    if not n_studied:
         return None
-    largest = int(np.argmax(sizes))
-    settings = groups[largest][0].settings
-    cells = [cell for cell in cells_by_group[largest] if cell.ids]  # Skip cells without answers.
-    estimates = Estimates(cells, scope.resamples)
-    results = {}
-    for block in settings["blocks"]:
-        for score in LENS_SCORES:
-            for metric in METRICS:
-                results[block, score, metric] = estimates.average(cells, f"{score}@{block}", metric)
+    group = max(groups, key=lambda candidate: candidate.n_answers)
+
+    estimator = Estimates(group.cells, scope.resamples)
+    estimates = {}
+    for block, score, metric in product(group.settings["blocks"], LENS_SCORES, METRICS):
+        estimates[block, score, metric] = estimator.average(group.cells, f"{score}@{block}", metric)
     return BlockSweep(
-        results, settings["papers_block"], n=sizes[largest], left_out=sum(sizes) - sizes[largest]
+        estimates,
+        papers_block=group.settings["papers_block"],
+        n=group.n_answers,
+        left_out=n_studied - group.n_answers,
     )
+
+
+def _layer_groups(scope: Scope) -> Iterator[_LayerGroup]:
+    by_settings = group_by(_read_study(scope, "layers"), lambda studied: digest(studied.settings))
+    for studied_cells in by_settings.values():
+        cells = [_with_block_scores(studied) for studied in studied_cells]
+        nonempty_cells = [cell for cell in cells if len(cell.rows)]
+        yield _LayerGroup(studied_cells[0].settings, nonempty_cells)
+
+
+def _with_block_scores(studied: _StudiedCell) -> ScoredCell:
+    """Return the cell with the study's values as its scores, such as `a_cone@12`.
+
+    An answer remains only if it is scored and has a value for every key.
+    """
+    # The length must remain among the scores, since the length control reads it from there.
+    cell = studied.cell.with_scores({"length": studied.cell.length, **studied.values})
+    remains = cell.scored_rows_with(*studied.values.keys())
+    return cell.with_rows(cell.rows[remains])
+
+
+# The padding study.
 
 
 def padding_study(scope: Scope) -> PaddingEffects:
     """Measure how well each score tells padded answers from plain ones, over all seeds."""
-    by_multiple: dict[int, list[_PaddedCell]] = defaultdict(list)
-    for cell, settings, values in _stored_studies(scope, "padding"):
-        studied_names = _studied_names(cell, settings)
-        for multiple in settings["multiples"]:
-            padded_scores = {}
-            for name, studied_name in studied_names.items():
-                key = f"{studied_name}@{multiple}"
-                if key in values:
-                    padded_scores[name] = values[key]
-            by_multiple[multiple].append(_PaddedCell(cell, settings["median"], padded_scores))
+    cells_by_multiple: dict[int, list[_PaddedCell]] = defaultdict(list)
+    for studied in _read_study(scope, "padding"):
+        median_length = studied.settings["median"]
+        for multiple in studied.settings["multiples"]:
+            padded_cell = _PaddedCell(
+                plain=studied.cell,
+                padded_scores=_padded_scores(studied, multiple),
+                n_filler_tokens=multiple * median_length,
+            )
+            cells_by_multiple[multiple].append(padded_cell)
+
     effects: PaddingEffects = {}
-    for multiple, padded_cells in sorted(by_multiple.items()):
-        # Shards in separate folders each have their own median length, and so got different amounts
-        # of filler. The number of tokens that is reported is the mean over all their answers.
-        medians = [each.median_length for each in padded_cells]
-        answer_counts = [each.n_padded for each in padded_cells]
-        if any(answer_counts):
-            filler_per_answer = multiple * np.repeat(medians, answer_counts)
-            tokens = round(np.mean(filler_per_answer))
-            for name, effect in _padding_aurocs(scope, padded_cells).items():
-                effects[tokens, name] = effect
+    for _multiple, cells in sorted(cells_by_multiple.items()):
+        n_padded = sum(cell.n_padded for cell in cells)
+        if not n_padded:  # For example, this much filler did not fit the model's context.
+            continue
+        # Shards in separate folders each have their own median length, so the same multiple can
+        # give different amounts of filler. We report the mean amount per padded answer.
+        total_filler_tokens = sum(cell.n_padded * cell.n_filler_tokens for cell in cells)
+        mean_filler_tokens = round(total_filler_tokens / n_padded)
+        for name, auroc in _padding_aurocs(scope, cells).items():
+            effects[mean_filler_tokens, name] = auroc
     return effects
 
 
-def _studied_names(cell: ScoredCell, settings: Json) -> dict[str, str]:
-    """Map each of a cell's scores to the name under which the padding study has stored it.
+def _padded_scores(studied: _StudiedCell, multiple: int) -> dict[str, Floats]:
+    """Return the values after padding, for those of the cell's scores that the study computed."""
+    padded_scores = {}
+    studied_versions = studied.settings.get("formulas", {})
+    for name in studied.cell.scores:
+        user_formula = studied.cell.info.formulas.get(name)
+        if user_formula is None:
+            key = f"{name}@{multiple}"
+        elif studied_versions.get(user_formula.name) == user_formula.version:
+            # `name` may include the version, as in `my_score [1a2b3c4d]`. The key never does.
+            key = f"{user_formula.name}@{multiple}"
+        else:
+            continue  # The study did not compute this version of the formula.
+        if key in studied.values:
+            padded_scores[name] = studied.values[key]
+    return padded_scores
 
-    The two names can differ for a user's score. The cell may add a tag for the formula's version,
-    as in `my_score [1a2b3c4d]`, while the study stores plain `my_score`. A user's score is left out
-    if the study used another version of the formula than the cell did.
+
+def _padding_aurocs(scope: Scope, cells: list[_PaddedCell]) -> dict[str, Interval]:
+    """Return each score's AUROC for telling padded from plain answers.
+
+    A score is left out unless every cell has padded values for it.
     """
-    studied_versions = settings.get("formulas", {})
-    names = {}
-    for name in cell.scores:
-        formula = cell.info.formulas.get(name)
-        if formula is None:  # This is not a user's score.
-            names[name] = name
-        elif studied_versions.get(formula.name) == formula.version:
-            names[name] = formula.name
-    return names
+    names = [name for name in scope.scores if all(name in cell.padded_scores for cell in cells)]
+    # `plain`, `padded` and `is_pair` have the shape [scores, answers].
+    plain = np.array(
+        [np.concatenate([cell.plain.scores[name] for cell in cells]) for name in names]
+    )
+    padded = np.array(
+        [np.concatenate([cell.padded_scores[name] for cell in cells]) for name in names]
+    )
+    is_pair = ~np.isnan(plain) & ~np.isnan(padded)
+    question_keys = np.concatenate([_question_keys(cell.plain) for cell in cells])
+
+    observations = _paired_observations(plain, padded, is_pair, question_keys)
+    # The result of `metric_series` has the shape [scores, metrics, 1 + resamples].
+    auroc_series = metric_series(observations, ["auroc"], scope.resamples, scope.seed)[:, 0]
+    is_changed = is_pair & (plain != padded)
+    aurocs = {}
+    for index, name in enumerate(names):
+        n_pairs = int(is_pair[index].sum())
+        if not n_pairs:
+            continue
+        auroc = percentile_interval(auroc_series[index], LEVEL, n_pairs)
+        # With few answers, all resamples can agree by chance, so an interval of zero width is not
+        # trusted. But a score that padding never changes has an AUROC of exactly 0.5.
+        if is_changed[index].any():
+            auroc = without_zero_width_on_few_items(auroc)
+        aurocs[name] = auroc
+    return aurocs
+
+
+def _paired_observations(
+    plain: Floats, padded: Floats, is_pair: Bools, question_keys: NDArray
+) -> Observations:
+    """Return the plain answers, followed by the same answers with padding.
+
+    Args:
+        plain: [scores, answers] The scores before padding.
+        padded: [scores, answers] The scores after padding.
+        is_pair: [scores, answers] Whether both values exist. Only such values are used, so that
+            both sides of a score's comparison have the same answers.
+        question_keys: [answers] A key for each answer's question.
+    """
+    has_any_pair = is_pair.any(axis=0)  # [answers]
+    plain = np.where(is_pair, plain, np.nan)
+    padded = np.where(is_pair, padded, np.nan)
+    is_padded = np.repeat([False, True], has_any_pair.sum())
+    return Observations(
+        wrong=is_padded,  # An AUROC measures how well a score detects the `wrong` entries.
+        length=np.zeros(len(is_padded)),  # Without length control, the lengths are unused.
+        scores=np.hstack([plain[:, has_any_pair], padded[:, has_any_pair]]),
+        # Both versions of an answer have the same question, so a resample draws them together.
+        questions=number_questions(np.tile(question_keys[has_any_pair], 2)),
+    )
+
+
+# The categories of doubt.
 
 
 def doubt_shares(scope: Scope) -> DoubtShares | None:
     """Compare the categories of doubt in right and wrong answers.
 
-    Returns None if a run has no basis, or if too few right or wrong answers have shares.
+    Returns None if a cell has no shares, as when its run has no basis. Also returns None if too few
+    right or too few wrong answers have shares in their thinking.
     """
     if any(cell.shares_by_tenth is None for cell in scope.cells):
         return None
-    # `measured_rows` selects the answers that metrics may use, normally all scored ones.
+    # Use the same answers as the metrics: the scored ones, unless a cell's labels are too biased.
     cells = [cell.with_rows(cell.rows[cell.measured_rows]) for cell in scope.cells]
-    # `by_tenth` is [answers, tenths, categories], and `at_readout` is [categories, answers].
-    by_tenth = np.concatenate([np.asarray(cell.shares_by_tenth) for cell in cells])
-    at_readout = np.concatenate([cell.rows[list(DOUBT_SHARES)].to_numpy() for cell in cells]).T
+    # The shapes are [answers, tenths, categories], [answers, categories] and [answers].
+    tenth_shares = np.concatenate([np.asarray(cell.shares_by_tenth) for cell in cells])
+    readout_shares = np.concatenate([cell.rows[list(DOUBT_SHARES)].to_numpy() for cell in cells])
     wrong = np.concatenate([cell.wrong for cell in cells])
-    has_shares = ~np.isnan(by_tenth).all(axis=(1, 2))  # [answers]
-    if min((wrong & has_shares).sum(), (~wrong & has_shares).sum()) < _FEWEST_OF_EACH:
+
+    has_thinking_shares = (~np.isnan(tenth_shares)).any(axis=(1, 2))
+    n_right = (has_thinking_shares & ~wrong).sum()
+    n_wrong = (has_thinking_shares & wrong).sum()
+    if min(n_right, n_wrong) < _FEWEST_RIGHT_AND_WRONG:
         return None
 
-    # `shares` maps (category, group, tenth) to an array [answers]. The group is "right" or "wrong",
-    # and answers outside it are NaN, which the means ignore. At the read-out, the tenth is None.
-    shares: dict[tuple[str, str, int | None], Floats] = {}
-    for group, in_group in (("right", ~wrong), ("wrong", wrong)):
-        for index, category in enumerate(DOUBT_KINDS):
-            for number in range(1, N_TENTHS + 1):
-                in_tenth = by_tenth[:, number - 1, index]
-                shares[category, group, number] = np.where(in_group, in_tenth, np.nan)
-        for index, category in enumerate(DOUBT_KINDS):
-            shares[category, group, None] = np.where(in_group, at_readout[index], np.nan)
-    questions = number_questions(np.concatenate([_question_keys(cell) for cell in cells]))
-    # The right and the wrong answers must get the same resamples, because their means are
-    # subtracted below. Each mean is a series: the mean, followed by the mean in each resample.
-    series = mean_series(np.vstack(list(shares.values())), scope.resamples, scope.seed, questions)
-    means = dict(zip(shares, series, strict=True))
+    shares = _split_shares(tenth_shares, readout_shares, wrong)
+    question_keys = np.concatenate([_question_keys(cell) for cell in cells])
+    series = _series_of_means(scope, shares, question_keys)
 
-    by_tenth_of_thinking = {}
-    for (category, group, tenth), mean in means.items():
-        if tenth is not None:
-            n = _count_not_nan(shares[category, group, tenth])
-            by_tenth_of_thinking[category, group, tenth] = percentile_interval(mean, LEVEL, n)
-    gaps = {}
-    level = bonferroni_level(len(DOUBT_KINDS))
+    means_by_tenth = {}
+    for verdict, category, tenth in product(
+        ("right", "wrong"), DOUBT_KINDS, range(1, N_TENTHS + 1)
+    ):
+        key = (category, verdict, tenth)
+        means_by_tenth[key] = percentile_interval(series[key], LEVEL, _count_not_nan(shares[key]))
+
+    gaps_at_readout = {}
+    corrected_level = bonferroni_level(len(DOUBT_KINDS))
     for index, category in enumerate(DOUBT_KINDS):
-        gap = means[category, "wrong", None] - means[category, "right", None]
-        gaps[category] = percentile_interval(gap, level, _count_not_nan(at_readout[index]))
-    return DoubtShares(by_tenth_of_thinking, gaps)
+        gap_series = series[category, "wrong", _READOUT] - series[category, "right", _READOUT]
+        n_answers = _count_not_nan(readout_shares[:, index])
+        gaps_at_readout[category] = percentile_interval(gap_series, corrected_level, n_answers)
+    return DoubtShares(by_tenth_of_thinking=means_by_tenth, at_readout=gaps_at_readout)
 
 
-def _stored_studies(scope: Scope, study: str) -> Iterator[_Studied]:
-    """Yield what a study has stored for each cell.
+def _split_shares(
+    tenth_shares: Floats, readout_shares: Floats, wrong: Bools
+) -> dict[_ShareKey, Floats]:
+    """Return the answers' shares by category, verdict and stage.
 
-    If a cell was merged from several run folders, the study may have had different settings in
-    each. We yield one result for each set of settings. If an answer was studied under several sets,
-    only the first result includes its values, so that the answer is not counted twice.
+    Every array has an entry for each answer. The entry is NaN if the answer has the other verdict.
     """
-    # Only cells from run folders can have a study. `run_facts.parts` lists the stored cells, one
-    # in each run folder, that were merged into `cell`.
+    shares: dict[_ShareKey, Floats] = {}
+    for verdict, is_selected in (("right", ~wrong), ("wrong", wrong)):
+        in_tenths = np.where(is_selected[:, None, None], tenth_shares, np.nan)
+        at_readout = np.where(is_selected[:, None], readout_shares, np.nan)
+        for index, category in enumerate(DOUBT_KINDS):
+            for tenth in range(1, N_TENTHS + 1):
+                shares[category, verdict, tenth] = in_tenths[:, tenth - 1, index]
+        for index, category in enumerate(DOUBT_KINDS):
+            shares[category, verdict, _READOUT] = at_readout[:, index]
+    return shares
+
+
+def _series_of_means(
+    scope: Scope, shares: dict[_ShareKey, Floats], question_keys: NDArray
+) -> dict[_ShareKey, Floats]:
+    """Return each array's mean as a series. The means ignore NaN.
+
+    All arrays get the same resamples, so that one series can be subtracted from another.
+    """
+    stacked = np.vstack(list(shares.values()))
+    series = mean_series(stacked, scope.resamples, scope.seed, number_questions(question_keys))
+    return dict(zip(shares, series, strict=True))
+
+
+# Shared helpers.
+
+
+def _read_study(scope: Scope, study_name: str) -> Iterator[_StudiedCell]:
+    """Yield each cell with the values that the named study has stored for it.
+
+    A cell can have *parts* in several run folders, such as shards. If the study had different
+    settings in these parts, the cell is yielded once for each set of settings. An answer has its
+    values only in the first of these results that covers it, so that it is not counted twice.
+    """
     for cell, run_facts in scope.run_folder_cells:
-        all_studies = [
-            each for part in run_facts.parts for each in stored_scores(part, STUDIES_FOLDER)
+        part_studies = [
+            study
+            for part in run_facts.parts
+            for study in stored_scores(part, STUDIES_FOLDER)
+            if study.method == study_name
         ]
-        this_study = [each for each in all_studies if each.method == study]
-        remaining_ids = set(cell.ids)
-        for same_settings in group_by(this_study, lambda each: digest(each.settings)).values():
-            by_item: dict[str, Json] = {}
-            for stored_study in same_settings:
-                records = stored_study.records()
-                for item_id in remaining_ids & records.keys():
-                    by_item[item_id] = records[item_id]["values"]
-            remaining_ids -= by_item.keys()
-            rows = [by_item.get(item_id, {}) for item_id in cell.ids]
-            names = same_settings[0].scores
-            # A missing value is None, which becomes NaN in an array of floats.
-            values = {name: np.array([row.get(name) for row in rows], float) for name in names}
-            yield _Studied(cell, same_settings[0].settings, values)
+        unclaimed_ids = set(cell.ids)
+        for studies in group_by(part_studies, lambda study: digest(study.settings)).values():
+            values_by_id: dict[str, Json] = {}
+            for study in studies:
+                records = study.records()
+                for item_id in unclaimed_ids & records.keys():
+                    values_by_id[item_id] = records[item_id]["values"]
+            unclaimed_ids -= values_by_id.keys()
+
+            settings, keys = studies[0].settings, studies[0].scores
+            yield _StudiedCell(cell, settings, _arrays_by_key(values_by_id, cell.ids, keys))
 
 
-def _with_block_scores(studied: _Studied) -> ScoredCell:
-    """Make the study's values the cell's scores, and keep the scored rows that have all of them."""
-    # `with_scores` drops all other scores, but a cell reads its lengths from the score "length".
-    cell = studied.cell.with_scores({"length": studied.cell.length, **studied.values})
-    has_all_values = cell.scored_rows_with(*studied.values.keys())
-    return cell.with_rows(cell.rows[has_all_values])
-
-
-def _padding_aurocs(scope: Scope, padded_cells: list[_PaddedCell]) -> dict[str, Interval]:
-    """Return each score's AUROC for telling the padded answers from the plain ones."""
-    names = [
-        name for name in scope.scores if all(name in each.padded_scores for each in padded_cells)
-    ]
-    # `plain`, `padded` and `has_both` have the shape [scores, answers].
-    plain = np.array(
-        [np.concatenate([each.cell.scores[name] for each in padded_cells]) for name in names]
-    )
-    padded = np.array(
-        [np.concatenate([each.padded_scores[name] for each in padded_cells]) for name in names]
-    )
-    questions = np.concatenate([_question_keys(each.cell) for each in padded_cells])
-    has_both = ~np.isnan(plain) & ~np.isnan(padded)
-    was_padded = has_both.any(axis=0)  # [answers]
-    paired_plain = np.where(has_both, plain, np.nan)[:, was_padded]
-    paired_padded = np.where(has_both, padded, np.nan)[:, was_padded]
-
-    # The observations are all plain answers, followed by their padded copies. An answer and its
-    # copy get the same question number, so that a resample draws them together.
-    is_copy = np.repeat([False, True], was_padded.sum())
-    data = Observations(
-        wrong=is_copy,  # The AUROC then measures how well a score detects the copies.
-        length=np.zeros(len(is_copy)),  # Without length control, the lengths are unused.
-        scores=np.hstack([paired_plain, paired_padded]),
-        questions=number_questions(np.tile(questions[was_padded], 2)),
-    )
-    # The result has the shape [scores, metrics, 1 + resamples], and AUROC is the only metric.
-    aurocs = metric_series(data, ["auroc"], scope.resamples, scope.seed)[:, 0]
-    counts = has_both.sum(axis=1).tolist()
-    effects = {}
-    for row, name in enumerate(names):
-        if not counts[row]:
-            continue
-        effect = percentile_interval(aurocs[row], LEVEL, counts[row])
-        # With few answers, all resamples can agree by chance. In that case we keep the AUROC, but
-        # set its two equal bounds to NaN. The exception is a score that padding never changes: its
-        # AUROC is exactly 0.5 in any resample, so the equal bounds are right.
-        is_unchanged = (plain[row] == padded[row])[has_both[row]].all()
-        effects[name] = effect if is_unchanged else without_zero_width_on_few_items(effect)
-    return effects
+def _arrays_by_key(
+    values_by_id: dict[str, Json], ids: list[str], keys: Iterable[str]
+) -> dict[str, Floats]:
+    """Return an array for each key, with a value for each id. A missing value becomes NaN."""
+    answers = [values_by_id.get(item_id, {}) for item_id in ids]
+    return {key: np.array([answer.get(key) for answer in answers], float) for key in keys}
 
 
 def _question_keys(cell: ScoredCell) -> list[str]:
-    """Return a key for each row, which is equal for all answers to the same question."""
-    # `cell.questions` is None if the input does not include the questions.
+    """Return a key for each answer, which is equal for all answers to the same question.
+
+    A key of the question's content is preferred to the matched id, since it also recognises a
+    question that is repeated under another id. `cell.questions` has such keys, or is None.
+    """
     return cell.questions or cell.matched_ids
 
 

@@ -1,19 +1,23 @@
 """Read a score table: a row for each answer, with its verdict, its `length` and any scores.
 
-The table is read column by column, and then split into cells by its `model`, `task` and `seed`.
+The table is read column by column, and then split into cells by its `model`, `task` and `seed`. A
+row's *position* is its index in the whole table, counted from 0.
 
-The table may also be one of our two exports: the file items.csv of a report, or the DataFrame that
-`load_answers` returns. Despite its name, `table.is_from_report` is True for both.
+Besides a user's own table, we can read back our two *exports*: a report's items.csv, and the
+DataFrame that `load_answers` returns.
 
-`table.texts(column)` gives a string for each row, and all are "" if the column is absent.
-`table.refuse(mask, message)` raises an error for the first row that the mask marks, if any.
+Two methods of `ScoreTable` are used throughout. `texts(column)` gives a string for each row, and
+all are "" if the column is absent. `refuse(is_faulty, complaint)` raises an error if any row is
+faulty, and otherwise does nothing.
 """
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,9 +48,37 @@ from lm_eval_uspace.utils.formatting import join_with_and, remove_tag
 _INDEX_COLUMN_NAME = re.compile(r"unnamed: \d+|index|__index_level_\d+__", re.IGNORECASE)
 
 
+class _TableFacts(TypedDict):
+    """The fields of `CellInfo` that are the same for every cell of a table."""
+
+    source: Path
+    is_graded_by_gold: bool
+    has_ids: bool
+    has_statuses: bool
+    is_named: bool
+
+
+@dataclass(frozen=True)
+class _ParsedTable:
+    """A score table before it is split into cells. Each array has a value for each row."""
+
+    table: ScoreTable
+    ids: NDArray
+    statuses: NDArray
+    wrong: Bools
+    scores: dict[str, Floats]
+    extra_columns: dict[str, NDArray]
+    """Further columns of the answer table, such as the predictions."""
+    key_maker: QuestionKeys
+    """Makes *question keys*: texts or hashes that are equal for all answers to one question."""
+    length_units: list[str]
+    """Each row's unit of length, such as "tokens", or "" if it is not known."""
+    facts: _TableFacts
+
+
 def read_score_table(
     table: ScoreTable,
-    number: int,
+    input_number: int,
     named: Collection[str],
     notes: list[str],
     *,
@@ -56,231 +88,157 @@ def read_score_table(
 
     Args:
         table: The file or DataFrame.
-        number: The table's position among the inputs. If the table has no ids, this number is used
-            to generate them, as in "table2-row00000001".
+        input_number: Which of the inputs this table is. If the table has no ids, this number is
+            used to generate them, as in "table2-row00000001".
         named: The columns that the user named in options such as `--column`, in lower case. They
-            are exempt from the check for columns whose values copy the verdicts or count the rows.
-        notes: Messages for the user. One is appended for each ignored or suspect column.
-        only_named: Whether to read only the `named` columns as scores, and to accept rows without
-            a verdict. `uspace apply` needs both, because it applies a gate to ungraded answers.
+            are read even if their values look like verdicts or row numbers.
+        notes: Messages for the user are appended to this list, such as on ignored columns.
+        only_named: Whether to read no scores but `length` and the `named` columns, and also to
+            accept rows without a verdict. `uspace apply` needs both for its ungraded answers.
     """
-    # Three arrays with an entry for each row. `wrong` is also True if the row is not `scored`.
-    status, wrong, predictions = read_verdicts(table, named, notes, needs_verdicts=not only_named)
-    scored = status == columns.SCORED
-    candidates = [name for name in table.columns if not only_named or name.lower() in named]
-    scores = _scores(table, candidates, scored, notes)
-    ids = np.array(_ids(table, number), dtype=object)
-    rows_by_cell = _rows_by_cell(table)
+    verdicts = read_verdicts(table, named, notes, needs_verdicts=not only_named)
+    has_verdict = verdicts.status == columns.SCORED
+    possible_scores = table.columns
+    if only_named:
+        possible_scores = [column for column in table.columns if column.lower() in named]
+    scores = _read_length_and_scores(table, possible_scores, has_verdict, notes)
+    ids = np.array(_read_ids(table, input_number), dtype=object)
+    positions_by_cell = _positions_by_cell(table)
+    cell_positions = list(positions_by_cell.values())
 
-    # Two optional columns hold flags, not scores. `forced` is 1 if the marker was forced.
-    # `task_correct` is a built-in task's own verdict. A failed answer, such as a truncated one,
-    # takes that verdict if it has one, instead of counting as wrong.
-    forced = _take_flag_column(table, columns.FORCED, scores) == "1"
-    task_correct = _take_flag_column(table, columns.TASK_CORRECT, scores)
-    uses_task_verdict = np.isin(status, columns.FAILURE_STATUSES) & (task_correct != "")
-    wrong[uses_task_verdict] = task_correct[uses_task_verdict] == "0"
-    flag_columns = {columns.FORCED: forced, columns.FAILED_BUT_GRADED: uses_task_verdict}
+    forced_flags = _pop_flags(table, columns.FORCED, scores)
+    task_correct_flags = _pop_flags(table, columns.TASK_CORRECT, scores)
+    # A failed answer, such as a truncated one, normally counts as wrong. But if a built-in task's
+    # metric has graded it anyway, that verdict holds.
+    is_failed = np.isin(verdicts.status, columns.FAILURE_STATUSES)
+    failed_but_graded = is_failed & (task_correct_flags != "")
+    wrong = np.where(failed_but_graded, task_correct_flags == "0", verdicts.wrong)
 
-    # Drop the columns that only copy the verdicts or number the rows.
+    # Drop the columns whose values only copy the verdicts or number the rows.
     for name in list(scores):
-        if name != "length" and name.lower() not in named:
-            why = why_not_a_score(name, scores[name], wrong, scored, rows_by_cell.values())
-            if why:
-                del scores[name]
-                notes.append(f"{name} in {table.path.name} {why}, so it is not ranked as a score.")
-    # Warn if an unused column seems to name several tasks or models, since their rows get mixed.
-    notes += pooling_notes(table, [name for name in table.columns if name not in scores])
+        if name == "length" or name.lower() in named:
+            continue
+        if flaw := why_not_a_score(name, scores[name], wrong, has_verdict, cell_positions):
+            del scores[name]
+            notes.append(f"{name} in {table.path.name} {flaw}, so it is not ranked as a score.")
+    # Warn if the table seems to mix several tasks or models without a column `task` or `model`.
+    non_score_columns = [column for column in table.columns if column not in scores]
+    notes += pooling_notes(table, non_score_columns)
 
-    optional = _optional_columns(table, status, ids)
-    optional[columns.PREDICTION] = predictions
-    optional |= flag_columns
-    questions = QuestionKeys(table, ids, rows_by_cell.values())
-    length_units = table.texts(columns.LENGTH_UNIT)  # Such as "tokens", or "" if not known.
-    shared_info = _shared_info(table)
-    # The ids are sorted once, so that each cell's rows can be sorted by fast integer ranks.
-    rank_of_id = {item_id: rank for rank, item_id in enumerate(sorted(set(ids)))}
-    id_ranks = np.array([rank_of_id[item_id] for item_id in ids])
-    cells = []
-    for cell_key, unsorted_rows in rows_by_cell.items():
-        rows = unsorted_rows[np.argsort(id_ranks[unsorted_rows], kind="stable")]
-        _check_distinct(table, rows, ids)
-        is_missing = status[rows] == MISSING  # The request for the answer broke off.
-        present = rows[~is_missing]
-        # A cell always gets `length`. It gets another score if at least one of its answers has it.
-        cell_scores = {
-            name: values[present]
-            for name, values in scores.items()
-            if name == "length" or not np.isnan(values[present]).all()
-        }
-        cell_columns = {name: values[present] for name, values in optional.items()}
-        # A question key is a text or hash that is equal for all answers to one question. The list
-        # is empty if the table does not give the questions.
-        question_keys = questions.keys(cell_key.task, present.tolist())
-        if question_keys:
-            # `load_answers` exports an item's hash as "identity:HASH". Drop that prefix, so that
-            # the key equals the key of the same item in a run folder.
-            bare_keys = [key.removeprefix(columns.IDENTITY_PREFIX) for key in question_keys]
-            cell_columns[columns.QUESTION] = np.array(bare_keys, dtype=object)
-        has_predictions = (cell_columns[columns.PREDICTION] != "").any()
-        info = CellInfo(
-            model=cell_key.model,
-            task=cell_key.task,
-            seed=cell_key.seed,
-            fitted=_fitted_scores(table, cell_scores),
-            costly_scores=_costly_scores(table, cell_scores, has_predictions),
-            unit=length_units[rows[0]].lower(),  # A cell's rows are assumed to share one unit.
-            question_form=question_form(question_keys),  # Whether the keys are texts or hashes.
-            # If all the multiple-choice scores are present, assume that the model ranked the
-            # options by likelihood instead of generating text.
-            ranks_options=set(CHOICE_SCORES) <= set(cell_scores),
-            **shared_info,
-        )
-        cell = RawCell.from_columns(
-            info,
-            ids=ids[present].tolist(),
-            status=status[present].tolist(),
-            wrong=wrong[present],
-            scores=cell_scores,
-            optional=cell_columns,
-            missing_ids=ids[rows[is_missing]].tolist(),
-        )
-        cells.append(cell)
-    if not shared_info["has_statuses"]:
-        # No status marks the truncated answers, so warn if the lengths suggest that there are some.
+    parsed = _ParsedTable(
+        table=table,
+        ids=ids,
+        statuses=verdicts.status,
+        wrong=wrong,
+        scores=scores,
+        extra_columns={
+            columns.WHY_UNGRADED: _read_why_ungraded(table),
+            columns.MATCHED_ID: _read_matched_ids(table, ids),
+            columns.LIVE_STATUS: _statuses_before_grading(verdicts.status),
+            **_read_doubt_shares(table),
+            columns.PREDICTION: verdicts.predictions,
+            columns.FORCED: forced_flags == "1",
+            columns.FAILED_BUT_GRADED: failed_but_graded,
+        },
+        key_maker=QuestionKeys(table, ids, cell_positions),
+        length_units=table.texts(columns.LENGTH_UNIT),
+        facts=_table_facts(table),
+    )
+    cells = _split_into_cells(parsed, positions_by_cell)
+    if not parsed.facts["has_statuses"]:
+        # Without statuses, only the lengths can reveal that answers were truncated.
         length_column = columns.score_column("length")
-        lengths = {cell.info.name: cell.rows[length_column].to_numpy() for cell in cells}
-        notes += truncation_notes(table.path.name, lengths)
+        lengths_by_cell = {cell.info.name: cell.rows[length_column].to_numpy() for cell in cells}
+        notes += truncation_notes(table.path.name, lengths_by_cell)
     return cells
 
 
-def cell_key_and_id_by_row(table: ScoreTable, number: int) -> list[tuple[CellKey, str]]:
-    """Return the cell and the id that `read_score_table` assigns to each row."""
-    cell_of = {row: key for key, rows in _rows_by_cell(table).items() for row in rows}
-    return [(cell_of[row], item_id) for row, item_id in enumerate(_ids(table, number))]
+def cell_key_and_id_by_row(table: ScoreTable, input_number: int) -> list[tuple[CellKey, str]]:
+    """Return, in the table's order, the cell key and id that `read_score_table` gives each row."""
+    cell_key_at = {}
+    for cell_key, positions in _positions_by_cell(table).items():
+        for position in positions:
+            cell_key_at[position] = cell_key
+    ids = _read_ids(table, input_number)
+    return [(cell_key_at[position], item_id) for position, item_id in enumerate(ids)]
 
 
-def _shared_info(table: ScoreTable) -> dict[str, Any]:
-    """Return the fields of `CellInfo` that are the same for every cell of the table."""
-    has_predictions = columns.PREDICTION in table.columns
-    return {
-        "source": table.path,
-        # Whether we computed the verdicts, by comparing each prediction with its gold. A table that
-        # has only golds stays ungraded, which `uspace apply` accepts.
-        "is_graded_by_gold": is_graded_by_gold(table) and has_predictions,
-        "has_ids": any(table.texts(columns.ID)),
-        # A user's column `status` may hold other values than our statuses. Checking the first row
-        # is enough, because `read_verdicts` refuses a column in which only some values are ours.
-        "has_statuses": table.texts(columns.STATUS)[0].lower() in columns.ALL_STATUSES,
-        "is_named": any(table.texts("model")),  # False if the file's name serves as the model's.
-    }
+# Reading the columns.
 
 
-def _fitted_scores(table: ScoreTable, scores: Collection[str]) -> frozenset[str]:
-    """Return the names of the table's fitted scores.
-
-    Only items.csv has fitted scores, since `load_answers` leaves them out. In any other table, a
-    column with a name such as `combined` is the user's own score.
-    """
-    is_from_load_answers = columns.QUESTION_KEY in table.columns  # items.csv lacks this column.
-    if not table.is_from_report or is_from_load_answers:
-        return frozenset()
-    return frozenset(name for name in FITTED_SCORES if name in scores)
-
-
-def _costly_scores(
-    table: ScoreTable, scores: Collection[str], has_predictions: bool
-) -> frozenset[str]:
-    """Return the scores that need further passes or samples, judging by the scores' names.
-
-    A user's own score could have the same name as one of ours, so the name alone is not enough.
-    A baseline is recognised only in our exports. `disagreement` is computed from the predictions of
-    several samples, so it is recognised only if the cell has predictions.
-    """
-    costly_scores = {DISAGREEMENT} if has_predictions else set()
-    if table.is_from_report:
-        # Only a baseline has a `method`.
-        baselines = {name for name, score in SCORES.items() if score.method}
-        # A score that was computed under several settings has a column for each, told apart by a
-        # tag, as in `tokur_total [1a2b3c4d]`.
-        costly_scores |= {name for name in scores if remove_tag(name) in baselines}
-    return frozenset(costly_scores).intersection(scores)
-
-
-def _optional_columns(table: ScoreTable, status: NDArray, ids: NDArray) -> dict[str, NDArray]:
-    """Return the optional columns of the answer table, with a value for each row of `table`."""
-    reasons = table.converted_texts(columns.WHY_UNGRADED, str.lower)
-    table.refuse(
-        ~is_among(reasons, ("", *UNGRADED_REASONS)),
-        f"`{columns.WHY_UNGRADED}` must be blank or one of {', '.join(UNGRADED_REASONS)}",
-    )
-    matched_ids = np.array(table.texts(columns.MATCHED_ID), dtype=object)
-    optional = {
-        columns.WHY_UNGRADED: reasons,
-        columns.MATCHED_ID: np.where(matched_ids == "", ids, matched_ids),  # Defaults to the id.
-    }
-    # `LIVE_STATUS` is the status that a deployed gate would see. The gate does not grade, so it
-    # cannot know that a text has no prediction (`no_answer`), and sees such a text as `scored`.
-    optional[columns.LIVE_STATUS] = np.where(status == "no_answer", columns.SCORED, status)
-    for name in columns.DOUBT_SHARES:  # The share of each category of doubt at the read-out.
-        if name in table.columns:
-            optional[name] = table.numbers(name)
-    return optional
-
-
-def _scores(
-    table: ScoreTable, candidates: list[str], scored: Bools, notes: list[str]
+def _read_length_and_scores(
+    table: ScoreTable, possible_scores: list[str], has_verdict: Bools, notes: list[str]
 ) -> dict[str, Floats]:
-    """Return `length`, and those of the candidate columns that hold numbers."""
-    length = table.numbers("length")
-    scores = {"length": length}
-    ignored = []
-    for column in candidates:
-        if column in (*columns.NOT_SCORES, "length"):  # Such as `id`, `seed` or `correct`.
+    """Return the column `length`, and those of `possible_scores` that hold numbers.
+
+    A negative, infinite or blank length is an error in a row that has a verdict, and NaN elsewhere.
+    """
+    lengths = table.numbers("length")
+    other_scores = _read_numeric_columns(table, possible_scores, notes)
+    is_valid = np.isfinite(lengths) & (lengths >= 0)
+    table.refuse(
+        has_verdict & ~is_valid, "`length` must be a number, 0 or more. Fix or remove the row"
+    )
+    return {"length": np.where(is_valid, lengths, np.nan), **other_scores}
+
+
+def _read_numeric_columns(
+    table: ScoreTable, possible_scores: list[str], notes: list[str]
+) -> dict[str, Floats]:
+    """Return the columns that hold numbers, except pandas' index and reserved ones such as `id`."""
+    scores = {}
+    ignored_names = []
+    for column in possible_scores:
+        if column in (*columns.NOT_SCORES, "length"):
             continue
-        is_index = _INDEX_COLUMN_NAME.fullmatch(column)
-        values = None if is_index else table.numbers_unless_text(column)
-        # A report escapes a name that looks like a spreadsheet formula: `-x` becomes `'-x`.
+        # A report writes the name `-x` as `'-x`, so that a spreadsheet does not evaluate it.
         name = unescape_formula(column)
-        if values is None or np.isnan(values).all():
-            ignored.append(name)
-        else:
+        if _INDEX_COLUMN_NAME.fullmatch(column):
+            ignored_names.append(name)
+            continue
+        values = table.numbers_unless_text(column)  # None if the column holds texts or lists.
+        if values is not None and _has_any_number(values):
             scores[name] = values
-    if ignored:
+        else:
+            ignored_names.append(name)
+    if ignored_names:
         notes.append(
             f"These columns of {table.path.name} are not read as scores, because they are empty or "
-            f"hold text, lists or row numbers: {join_with_and(ignored)}."
+            f"hold text, lists or row numbers: {join_with_and(ignored_names)}."
         )
-    # A scored answer must have a valid length. In any other row, an invalid length becomes NaN.
-    is_usable = np.isfinite(length) & (length >= 0)
-    table.refuse(scored & ~is_usable, "`length` must be a number, 0 or more. Fix or remove the row")
-    length[~is_usable] = np.nan
     return scores
 
 
-def _take_flag_column(table: ScoreTable, column: str, scores: dict[str, Floats]) -> NDArray:
-    """Return a column of the flags "1", "0" and "", and remove that column from `scores`.
+def _has_any_number(values: Floats) -> bool:
+    return not np.isnan(values).all()
 
-    The result is all blanks if the column is absent or holds other values. A column with other
-    numbers is a user's score that happens to have the same name, so it stays in `scores`.
+
+def _pop_flags(table: ScoreTable, column: str, scores: dict[str, Floats]) -> NDArray:
+    """Remove a column of flags from `scores`, and return its texts: "1", "0", or "" for a blank.
+
+    If the column holds any other value, it is the user's own column that happens to have this name.
+    Then, as for an absent column, `scores` is left alone and all flags are "".
     """
     texts = table.texts(column)
-    if column not in table.columns or not set(texts) <= {"0", "1", ""}:
+    holds_flags = column in table.columns and set(texts) <= {"0", "1", ""}
+    if not holds_flags:
         return np.full(table.size, "")
     scores.pop(column, None)
     return np.array(texts)
 
 
-def _ids(table: ScoreTable, number: int) -> list[str]:
-    """Return the rows' ids. If the table has none, make them from `number` and the row numbers."""
-    ids = _filled_texts(table, columns.ID)
+def _read_ids(table: ScoreTable, input_number: int) -> list[str]:
+    """Return the rows' ids, or generate ids if the table has none."""
+    ids = _read_filled_column(table, columns.ID)
     if ids is None:
-        return [f"table{number}-row{row + 1:08}" for row in range(table.size)]
+        # The leading zeros make the ids sort in the table's order.
+        return [f"table{input_number}-row{position + 1:08}" for position in range(table.size)]
     # `text_column` saves memory by making equal ids share one `str` object.
     return columns.text_column(ids).tolist()
 
 
-def _filled_texts(table: ScoreTable, column: str) -> list[str] | None:
-    """Return a column that must be filled in every row, or None if it is filled in none."""
+def _read_filled_column(table: ScoreTable, column: str) -> list[str] | None:
+    """Return a column's texts, or None if all are blank. Raise an error if only some are blank."""
     texts = table.texts(column)
     if not any(texts):
         return None
@@ -288,57 +246,218 @@ def _filled_texts(table: ScoreTable, column: str) -> list[str] | None:
     return texts
 
 
-def _names(table: ScoreTable, column: str, default: str) -> list[str]:
-    """Return each row's value in the column `model` or `task`.
+def _read_why_ungraded(table: ScoreTable) -> NDArray:
+    """Return each row's stated reason for having no verdict, such as "no_label", or else ""."""
+    reasons = table.converted_texts(columns.WHY_UNGRADED, str.lower)
+    is_valid = is_among(reasons, ("", *UNGRADED_REASONS))
+    table.refuse(
+        ~is_valid, f"`{columns.WHY_UNGRADED}` must be blank or one of {', '.join(UNGRADED_REASONS)}"
+    )
+    return reasons
+
+
+def _read_matched_ids(table: ScoreTable, ids: NDArray) -> NDArray:
+    """Return each row's matched id, which defaults to its id."""
+    matched_ids = np.array(table.texts(columns.MATCHED_ID), dtype=object)
+    return np.where(matched_ids == "", ids, matched_ids)
+
+
+def _statuses_before_grading(statuses: NDArray) -> NDArray:
+    """Return the statuses that a gate sees when it is applied to answers that nobody has graded.
+
+    Only grading finds that an answer has no prediction, so `no_answer` becomes `scored`.
+    """
+    return np.where(statuses == "no_answer", columns.SCORED, statuses)
+
+
+def _read_doubt_shares(table: ScoreTable) -> dict[str, Floats]:
+    """Return the table's columns, if any, with each category's share of doubt at the read-out."""
+    return {name: table.numbers(name) for name in columns.DOUBT_SHARES if name in table.columns}
+
+
+def _table_facts(table: ScoreTable) -> _TableFacts:
+    has_golds_but_no_verdicts = is_graded_by_gold(table)
+    has_prediction_column = columns.PREDICTION in table.columns
+    # A column `status` holds either only our statuses or none of them, since `read_verdicts` has
+    # refused a mix. So the first row tells which.
+    first_status = table.texts(columns.STATUS)[0].lower()
+    names_its_models = any(table.texts("model"))
+    return _TableFacts(
+        source=table.path,
+        is_graded_by_gold=has_golds_but_no_verdicts and has_prediction_column,
+        has_ids=any(table.texts(columns.ID)),
+        has_statuses=first_status in columns.ALL_STATUSES,
+        is_named=names_its_models,
+    )
+
+
+# Assigning the rows to cells.
+
+
+def _positions_by_cell(table: ScoreTable) -> dict[CellKey, Ints]:
+    """Return the ascending positions of each cell's rows, with the cells in order of appearance."""
+    file_stem = Path(table.path.name.removesuffix(".gz")).stem  # "gpt.csv.gz" gives "gpt".
+    models = _read_model_or_task(table, "model", default=file_stem)
+    tasks = _read_model_or_task(table, "task", default=columns.UNNAMED_TASK)
+    seeds = table.converted_texts("seed", without_zero_decimals)  # "1.0" is the same seed as "1".
+
+    position_lists: dict[tuple[str, str, str], list[int]] = defaultdict(list)
+    for position, key in enumerate(zip(models, tasks, seeds, strict=True)):
+        position_lists[key].append(position)
+    positions_by_cell = {
+        CellKey(*key): np.array(positions) for key, positions in position_lists.items()
+    }
+    _check_blank_seeds(table, positions_by_cell)
+    return positions_by_cell
+
+
+def _read_model_or_task(table: ScoreTable, column: str, default: str) -> list[str]:
+    """Return each row's name in the column `model` or `task`, or `default` if no row has one.
 
     Two spellings of one name are an error, because they would silently split a cell in two.
     """
-    names = _filled_texts(table, column) or [default] * table.size
-    first_spellings: dict[str, str] = {}
+    names = _read_filled_column(table, column) or [default] * table.size
+    spelling_by_normalised_name: dict[str, str] = {}
     for name in dict.fromkeys(names):
-        # Spellings count as one name if they differ only in case, spacing, a final full stop or
-        # Unicode form, as "GPT 4" and "gpt  4." do.
-        plain = " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
-        first = first_spellings.setdefault(plain, name)
-        if first != name:
-            fix = "Spell them alike, or rename one"
-            # `!a` escapes non-ASCII characters, which reveals differences that are invisible.
-            complaint = f"{name!a} in `{column}` looks like {first!a}. {fix}"
-            table.refuse(np.array(names) == name, complaint)
+        first_spelling = spelling_by_normalised_name.setdefault(_normalise_name(name), name)
+        if name != first_spelling:
+            # `!a` escapes non-ASCII characters, so that the user can see how two names differ.
+            table.refuse(
+                np.array(names) == name,
+                f"{name!a} in `{column}` looks like {first_spelling!a}. "
+                "Spell them alike, or rename one",
+            )
     return names
 
 
-def _rows_by_cell(table: ScoreTable) -> dict[CellKey, Ints]:
-    """Return the positions of each cell's rows, in the table's order."""
-    models = _names(table, "model", default=Path(table.path.name.removesuffix(".gz")).stem)
-    tasks = _names(table, "task", default=columns.UNNAMED_TASK)
-    seeds = table.converted_texts("seed", without_zero_decimals)
-    # Number the cells 0, 1, 2, ... in the order in which they first appear.
-    number_of_cell: dict[tuple[str, str, str], int] = {}
-    keys = zip(models, tasks, seeds, strict=True)
-    cell_numbers = np.array([number_of_cell.setdefault(key, len(number_of_cell)) for key in keys])
-    # For example, the cell numbers [0, 1, 0] give the row groups [0, 2] and [1].
-    rows_in_cell_order = np.argsort(cell_numbers, kind="stable")
-    cell_ends = np.cumsum(np.bincount(cell_numbers))
-    row_groups = np.split(rows_in_cell_order, cell_ends[:-1])
-    grouped = dict(zip(number_of_cell, row_groups, strict=True))
-    # A blank seed is an error only where other rows of the same model and task have a seed.
+def _normalise_name(name: str) -> str:
+    """Normalise Unicode form, case, spacing and final full stops: "GPT  4." gives "gpt 4"."""
+    words = unicodedata.normalize("NFKC", name).casefold().split()
+    return " ".join(words).rstrip(".")
+
+
+def _check_blank_seeds(table: ScoreTable, positions_by_cell: dict[CellKey, Ints]) -> None:
+    """Raise an error if a row has no seed, although other rows of its model and task have one."""
+    seeded_models_and_tasks = {(key.model, key.task) for key in positions_by_cell if key.seed != ""}
     lacks_seed = np.zeros(table.size, bool)
-    for model, task, seed in grouped:
-        if seed and (model, task, "") in grouped:
-            lacks_seed[grouped[model, task, ""]] = True
+    for key, positions in positions_by_cell.items():
+        if key.seed == "" and (key.model, key.task) in seeded_models_and_tasks:
+            lacks_seed[positions] = True
     table.refuse(lacks_seed, "`seed` is blank. Fill it in")
-    return {CellKey(model, task, seed): rows for (model, task, seed), rows in grouped.items()}
 
 
-def _check_distinct(table: ScoreTable, rows: Ints, ids: NDArray) -> None:
-    """Raise an error if an id occurs twice in a cell. `rows` must be sorted by id."""
-    is_repeated = ids[rows[:-1]] == ids[rows[1:]]
+# Building the cells.
+
+
+def _split_into_cells(
+    parsed: _ParsedTable, positions_by_cell: dict[CellKey, Ints]
+) -> list[RawCell]:
+    # A `RawCell` must be sorted by id. For speed, the ids are sorted only once, and each cell is
+    # then sorted by integers.
+    rank_by_id = {item_id: rank for rank, item_id in enumerate(sorted(set(parsed.ids)))}
+    rank_by_position = np.array([rank_by_id[item_id] for item_id in parsed.ids])
+    cells = []
+    for cell_key, positions in positions_by_cell.items():
+        sorted_positions = positions[np.argsort(rank_by_position[positions], kind="stable")]
+        _check_ids_are_distinct(parsed.table, parsed.ids, sorted_positions)
+        cells.append(_build_cell(parsed, cell_key, sorted_positions))
+    return cells
+
+
+def _check_ids_are_distinct(table: ScoreTable, ids: NDArray, sorted_positions: Ints) -> None:
+    """Raise an error if an id occurs twice among one cell's rows, which must be sorted by id."""
+    earlier_positions, later_positions = sorted_positions[:-1], sorted_positions[1:]
+    is_repeated = ids[earlier_positions] == ids[later_positions]
     if is_repeated.any():
-        position = int(is_repeated.argmax())
-        earlier, row = rows[position : position + 2].tolist()
+        earlier = int(earlier_positions[is_repeated][0])
+        later = int(later_positions[is_repeated][0])
         raise UspaceError(
-            f"{table.path}, {table.place(row)}: id {ids[row]!r} is also on "
+            f"{table.path}, {table.place(later)}: id {ids[later]!r} is also on "
             f"{table.place(earlier)}. Remove one, or tell them apart by a model, task or "
             "seed column, as in --column task=NAME."
         )
+
+
+def _build_cell(parsed: _ParsedTable, cell_key: CellKey, positions: Ints) -> RawCell:
+    """Build one cell from the rows at these positions."""
+    request_broke_off = parsed.statuses[positions] == MISSING
+    missing_positions = positions[request_broke_off]
+    answer_positions = positions[~request_broke_off]
+
+    scores = {}
+    for name, values in parsed.scores.items():
+        cell_values = values[answer_positions]
+        if name == "length" or _has_any_number(cell_values):
+            scores[name] = cell_values
+    extra_columns = {
+        name: values[answer_positions] for name, values in parsed.extra_columns.items()
+    }
+    has_predictions = (extra_columns[columns.PREDICTION] != "").any()
+
+    # The list is empty if the table does not give the questions.
+    question_keys = parsed.key_maker.keys(cell_key.task, answer_positions.tolist())
+    # `load_answers` writes a hash as "identity:HASH". That prefix shows the form of the keys. It is
+    # then removed, so that each key equals the key of the same item in a run folder.
+    key_form = question_form(question_keys)
+    if question_keys:
+        bare_keys = [key.removeprefix(columns.IDENTITY_PREFIX) for key in question_keys]
+        extra_columns[columns.QUESTION] = np.array(bare_keys, dtype=object)
+
+    info = CellInfo(
+        model=cell_key.model,
+        task=cell_key.task,
+        seed=cell_key.seed,
+        fitted=_fitted_scores(parsed.table, scores.keys()),
+        costly_scores=_costly_scores(parsed.table, scores.keys(), has_predictions),
+        unit=parsed.length_units[positions[0]].lower(),  # A cell is assumed to have one unit.
+        question_form=key_form,
+        # With all of `CHOICE_SCORES`, such as `choice_prob`, we assume that the model ranked the
+        # options by likelihood instead of generating text.
+        ranks_options=set(CHOICE_SCORES) <= set(scores),
+        **parsed.facts,
+    )
+    return RawCell.from_columns(
+        info,
+        ids=parsed.ids[answer_positions].tolist(),
+        status=parsed.statuses[answer_positions].tolist(),
+        wrong=parsed.wrong[answer_positions],
+        scores=scores,
+        optional=extra_columns,
+        missing_ids=parsed.ids[missing_positions].tolist(),
+    )
+
+
+def _fitted_scores(table: ScoreTable, score_names: Collection[str]) -> frozenset[str]:
+    """Return which of the scores are fitted scores.
+
+    Of our exports, only items.csv includes fitted scores. In any other table, a column with a name
+    such as `combined` is the user's own score.
+    """
+    is_export = table.is_from_report
+    # The DataFrame from `load_answers` has the column `QUESTION_KEY`, and items.csv does not.
+    is_items_csv = is_export and columns.QUESTION_KEY not in table.columns
+    if is_items_csv:
+        return frozenset(name for name in FITTED_SCORES if name in score_names)
+    return frozenset()
+
+
+def _costly_scores(
+    table: ScoreTable, score_names: Collection[str], has_predictions: bool
+) -> frozenset[str]:
+    """Return which of the scores need further passes or samples.
+
+    A user's own score could have the same name as one of ours. So a baseline's name counts only in
+    our exports. The score `disagreement` compares the predictions of several samples, so its name
+    counts only if the cell has predictions.
+    """
+    costly_scores = set()
+    if has_predictions and DISAGREEMENT in score_names:
+        costly_scores.add(DISAGREEMENT)
+    is_export = table.is_from_report
+    if is_export:
+        # The field `method` is set only for a baseline.
+        baselines = {name for name, score in SCORES.items() if score.method}
+        # A baseline that was computed under several settings has a column for each, with a suffix
+        # as in `tokur_total [1a2b3c4d]`.
+        costly_scores.update(name for name in score_names if remove_tag(name) in baselines)
+    return frozenset(costly_scores)

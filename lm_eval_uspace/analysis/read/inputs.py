@@ -1,8 +1,20 @@
-"""Detect the format of each input, call its reader, and build one `AnswerTable` from them all."""
+"""Detect the format of each input, call its reader, and build one `AnswerTable` from them all.
+
+There are four formats:
+
+- run folders;
+- *logs*, which are the files that lm-eval's `--log_samples` writes;
+- score tables, as files or DataFrames;
+- *npz files*, in which the code of the paper's authors saves its scores, below a folder `scores/`.
+
+Each reader returns `RawCell`s, which are cells whose items are not yet matched across seeds and
+models. A function that takes `notes` appends its messages for the user to that list.
+"""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import permutations
 from os import PathLike
 from pathlib import Path
 
@@ -39,16 +51,16 @@ from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import join_with_and
 from lm_eval_uspace.utils.grouping import group_by
 
-FORMATS = (
+NOTHING_TO_GRADE_ERROR = "--grading needs a run folder: a score table holds no answers to grade."
+_FORMATS_HINT = (
     "What is read: run folders, the samples_*.jsonl that lm-eval's --log_samples writes, tables of "
     "scores in CSV, JSONL, xlsx or Parquet, and the U-Space authors' scores/ tree."
 )
-NOTHING_TO_GRADE_ERROR = "--grading needs a run folder: a score table holds no answers to grade."
 
 
 @dataclass(frozen=True)
 class ReportInputs:
-    """All that was read for a report or a gate."""
+    """The answer table for a report or a gate, and the facts about how it was read."""
 
     table: AnswerTable
     grading: str = ""
@@ -59,25 +71,21 @@ class ReportInputs:
     notes: Sequence[str] = ()
     """Sentences that tell the user how the inputs were read."""
     negated_scores: frozenset[str] = frozenset()
-    """The lower-case names of the scores that were negated because `--confidence` lists them."""
+    """The lower-case names of the *confidences*, which the user listed in `--confidence`.
+
+    A higher confidence means more likely right, so these scores were negated.
+    """
     columns: dict[str, str] = field(default_factory=dict)
     """Maps our column names to the user's: `--column length=n` gives {"length": "n"}."""
 
 
 @dataclass
-class _GroupedInputs:
-    """The inputs, grouped by their format."""
-
+class _InputsByFormat:
     runs: list[Run] = field(default_factory=list)
-    npz_files: list[Path] = field(default_factory=list)
-    """The score files that the paper's authors' code writes."""
-    log_files: list[Path] = field(default_factory=list)
-    """The files that lm-eval's `--log_samples` writes."""
-    tables: dict[int, Path | pd.DataFrame] = field(default_factory=dict)
-    """The score tables, keyed by their position among all inputs, counted from 1.
-
-    If a table has no ids, its position goes into the ids that are made for it.
-    """
+    log_paths: list[Path] = field(default_factory=list)
+    npz_paths: list[Path] = field(default_factory=list)
+    score_tables: dict[int, Path | pd.DataFrame] = field(default_factory=dict)
+    """Keyed by *input number*, which is the table's position among all inputs, counted from 1."""
 
 
 def read_inputs(
@@ -88,57 +96,65 @@ def read_inputs(
     controls: Sequence[str] = (),
     gate_rules: Sequence[str] = (),
 ) -> ReportInputs:
-    """Read run folders, score tables and logs into one table.
+    """Read inputs of any format into one answer table.
 
     Args:
         inputs: At least one path or DataFrame.
         options: How to read them.
-        same_tasks: The values of `--same-task`. Each is `A=B`, and makes task B count as task A.
-        controls: The values of `--control`, which are column names.
-        gate_rules: The grading rules with which a stored gate was made, if there is a gate. They
-            take precedence over the rules that the runs recorded.
+        same_tasks: The values of `--same-task`. `A=B` renames task B to A.
+        controls: The columns that `--control` names. They are read even if their values look like
+            row numbers or verdicts, as are the columns that `--confidence` names.
+        gate_rules: If a stored gate is being applied, the grading rules with which it was made.
+            These rules rank below `--grading`, but above the rules that the runs recorded.
     """
     options = options or ReadingOptions()
     column_mapping = parse_columns(options.column)
-    negated_scores = _our_names(options.confidence, column_mapping)
-    grouped = _group_by_format(inputs)
+    confidences = _to_our_names(options.confidence, column_mapping)
+    requested_columns = confidences | _to_our_names(controls, column_mapping)
+    by_format = _detect_formats(inputs)
     notes: list[str] = []
 
-    # The table reader skips a column that seems to number the rows or to copy the verdicts. It must
-    # not skip one that the user named in `--confidence` or `--control`.
-    always_read = negated_scores | _our_names(controls, column_mapping)
-    table_cells = _read_tables(grouped.tables, column_mapping, always_read, options.encoding, notes)
-    # Two inputs can lead to the same npz file, such as a folder and its parent. The readers of logs
-    # and of runs drop such repeats themselves.
-    unique_npz_files = list(dict.fromkeys(grouped.npz_files))
-    table_cells += read_npz(unique_npz_files)
-    # `--confidence` applies only to the scores in tables and npz files. We compute the scores of
-    # runs and logs ourselves, so there a higher score already means more doubt.
-    table_cells = _negate(table_cells, negated_scores, notes)
+    # Score tables and npz files come with their own scores and verdicts.
+    table_cells = _read_score_tables(
+        by_format.score_tables, column_mapping, requested_columns, options.encoding, notes
+    )
+    # Two inputs can lead to the same npz file, such as a folder and its parent.
+    npz_cells = read_npz(list(dict.fromkeys(by_format.npz_paths)))
+    pregraded_cells = _negate_confidences(table_cells + npz_cells, confidences, notes)
 
-    logs = read_logs(grouped.log_files, notes)
-    if options.grading and not (grouped.runs or logs):
-        raise UspaceError(NOTHING_TO_GRADE_ERROR)
-    if options.grading and table_cells:
-        notes.append("--grading does not apply to tables, which keep their own verdicts.")
-    store = VerdictStore(grouped.runs)  # The verdicts and labels that these runs have stored.
-    _report_ignored_labels(store, notes)
-    stored_cells = _stored_cells(grouped.runs, notes)
-    # An lm-eval metric, such as `exact_match`, can be a grading rule if it is 0 or 1 on every item.
-    logged_metrics = [name for log in logs for name in usable_metrics(log.metrics)]
-    check_grading_is_available(options.grading, stored_cells, store, logged_metrics)
-    # `rules` says by which grading rule each cell and each log is graded.
-    rules = choose_rules(stored_cells, logs, store, options.grading, gate_rules, notes)
-    log_cells = [read_log_cell(log, rules.metric_for_log(log), notes) for log in logs]
-    run_cells = read_runs(stored_cells, rules, notes)
+    # The verdicts of runs and logs depend on the grading rule.
+    logs = read_logs(by_format.log_paths, notes)
+    if options.grading:
+        if not by_format.runs and not logs:
+            raise UspaceError(NOTHING_TO_GRADE_ERROR)
+        if pregraded_cells:
+            notes.append("--grading does not apply to tables, which keep their own verdicts.")
+    verdict_store = VerdictStore(by_format.runs)
+    _warn_of_unsettled_labels(verdict_store, notes)
+    stored_cells = _list_stored_cells(by_format.runs, notes)
+    usable_log_metrics = [name for log in logs for name in usable_metrics(log.metrics)]
+    check_grading_is_available(options.grading, stored_cells, verdict_store, usable_log_metrics)
+    rule_choice = choose_rules(
+        stored_cells, logs, verdict_store, options.grading, gate_rules, notes
+    )
+    log_cells = [read_log_cell(log, rule_choice.metric_for_log(log), notes) for log in logs]
+    run_cells = read_runs(stored_cells, rule_choice, notes)
 
-    cells = run_cells + table_cells + log_cells
-    table = build_table(_with_tasks_joined(cells, same_tasks), notes)
-    return ReportInputs(table, rules.explanation, notes, negated_scores, column_mapping)
+    cells = _rename_same_tasks(run_cells + pregraded_cells + log_cells, same_tasks)
+    return ReportInputs(
+        table=build_table(cells, notes),
+        grading=rule_choice.explanation,
+        notes=notes,
+        negated_scores=confidences,
+        columns=column_mapping,
+    )
 
 
 def as_paths(values: Iterable[object]) -> list[Path]:
-    """Convert a Python caller's arguments to paths. Nested lists and tuples are flattened."""
+    """Convert a Python caller's arguments to paths, expanding `~` and flattening nested lists.
+
+    Raises an error if a value is not a path, or if there is no value.
+    """
     paths = []
     for value in values:
         if isinstance(value, list | tuple):
@@ -146,8 +162,8 @@ def as_paths(values: Iterable[object]) -> list[Path]:
         elif isinstance(value, str | PathLike):
             paths.append(Path(value).expanduser())
         else:
-            shown = repr(value)[:80]
-            raise UspaceError(f"Pass the path of a run folder or a table, and not {shown}.")
+            excerpt = repr(value)[:80]
+            raise UspaceError(f"Pass the path of a run folder or a table, and not {excerpt}.")
     if not paths:
         raise UspaceError('Pass at least one run folder or table, such as "uspace_runs".')
     return paths
@@ -155,210 +171,238 @@ def as_paths(values: Iterable[object]) -> list[Path]:
 
 def is_score_table(path: Path) -> bool:
     """Return whether `read_inputs` would read a path as a score table."""
-    return path.is_file() and not npz_files(path) and not find_log_files(path)
+    if not path.is_file():
+        return False
+    has_other_format = npz_files(path) or find_log_files(path)
+    return not has_other_format
 
 
 def parse_columns(texts: Sequence[str]) -> dict[str, str]:
-    """Parse the values of `--column`: ["length=n_tokens"] gives {"length": "n_tokens"}."""
+    """Map our column names to the user's, both in lower case, from the values of `--column`.
+
+    For example, ["length=N_Tokens"] gives {"length": "n_tokens"}.
+    """
     column_mapping: dict[str, str] = {}
     for text in texts:
-        our_name, _, their_name = (part.strip().lower() for part in text.partition("="))
-        is_repeated = our_name in column_mapping or their_name in column_mapping.values()
-        if not our_name or not their_name or is_repeated:
+        left, _, right = text.partition("=")
+        our_name, user_name = left.strip().lower(), right.strip().lower()
+        is_incomplete = not our_name or not user_name
+        is_repeated = our_name in column_mapping or user_name in column_mapping.values()
+        if is_incomplete or is_repeated:
             raise UspaceError(
                 f"Cannot use --column {text}. Write our name and then yours, as in "
                 "length=n_tokens, and each name only once."
             )
-        column_mapping[our_name] = their_name
+        column_mapping[our_name] = user_name
     return column_mapping
 
 
-def _our_names(typed: Sequence[str], column_mapping: dict[str, str]) -> frozenset[str]:
-    """Translate column names that the user typed into the names that we use.
+def _to_our_names(names: Sequence[str], column_mapping: dict[str, str]) -> frozenset[str]:
+    """Put column names in lower case, and apply the renaming that `--column` asks for.
 
     After `--column length=n_tokens`, both `n_tokens` and `length` give `length`.
     """
-    our_names = {their_name: our_name for our_name, their_name in column_mapping.items()}
-    names = [name.strip().lower() for name in typed]
-    return frozenset(our_names.get(name, name) for name in names)
+    our_name_by_user_name = {user_name: our_name for our_name, user_name in column_mapping.items()}
+    lower_case_names = [name.strip().lower() for name in names]
+    return frozenset(our_name_by_user_name.get(name, name) for name in lower_case_names)
 
 
-def _group_by_format(inputs: Sequence[Path | pd.DataFrame]) -> _GroupedInputs:
-    grouped = _GroupedInputs()
-    for number, path in enumerate(inputs, 1):
-        if isinstance(path, pd.DataFrame):
-            grouped.tables[number] = path
-        elif not path.exists():
+def _detect_formats(inputs: Sequence[Path | pd.DataFrame]) -> _InputsByFormat:
+    """Group the inputs by format. A folder stands for the runs, npz files or logs that it holds."""
+    by_format = _InputsByFormat()
+    for input_number, path_or_frame in enumerate(inputs, 1):
+        if isinstance(path_or_frame, pd.DataFrame):
+            by_format.score_tables[input_number] = path_or_frame
+            continue
+        path = path_or_frame
+        if not path.exists():
             raise UspaceError(f"There is no {path}. Pass a run folder or a table of scores.")
-        elif (path / MANIFEST).is_file() or any(path.glob(f"*/{MANIFEST}")):
-            # The path is a run folder, or the parent folder of run folders.
-            grouped.runs += load_runs(path)
-        elif files := npz_files(path):
-            grouped.npz_files += files
-        elif files := find_log_files(path):
-            grouped.log_files += files
+        if _is_run_folder_or_parent(path):
+            by_format.runs += load_runs(path)
+        elif npz_paths := npz_files(path):
+            by_format.npz_paths += npz_paths
+        elif log_paths := find_log_files(path):
+            by_format.log_paths += log_paths
         elif path.is_dir():
             raise UspaceError(
                 f"There is no run in {path}. Pass the run folder that lm_eval printed when it "
-                f"finished, or a table by its file name. {FORMATS}"
+                f"finished, or a table by its file name. {_FORMATS_HINT}"
             )
         else:
-            grouped.tables[number] = path
-    return grouped
+            by_format.score_tables[input_number] = path
+    return by_format
 
 
-def _read_tables(
-    sources: dict[int, Path | pd.DataFrame],
+def _is_run_folder_or_parent(path: Path) -> bool:
+    return (path / MANIFEST).is_file() or any(path.glob(f"*/{MANIFEST}"))
+
+
+def _read_score_tables(
+    score_tables: dict[int, Path | pd.DataFrame],
     column_mapping: dict[str, str],
-    always_read: frozenset[str],
+    requested_columns: frozenset[str],
     encoding: str | None,
     notes: list[str],
 ) -> list[RawCell]:
     """Read the score tables, and check that each `--column` applies to at least one of them.
 
     Args:
-        sources: The tables, keyed by their position among the inputs.
+        score_tables: The tables, keyed by input number.
         column_mapping: Maps our column names to the user's, from `--column`.
-        always_read: The columns that the user listed in `--confidence` and `--control`.
+        requested_columns: The columns that `--confidence` and `--control` name.
         encoding: The value of `--encoding`.
-        notes: A list to which messages for the user are appended.
+        notes: Messages for the user.
     """
     cells = []
-    unmatched_columns = dict(column_mapping)
-    for number, source in sources.items():
-        table = _open_table(source, column_mapping, encoding)
-        renamed_columns = table.mapped  # Our names for the columns that `--column` matched here.
-        cells += read_score_table(table, number, renamed_columns | always_read, notes)
-        for our_name in renamed_columns:
-            unmatched_columns.pop(our_name, None)
-    if unmatched_columns:
-        their_name = next(iter(unmatched_columns.values()))
-        raise UspaceError(f"--column names {their_name!r}, but no table here has such a column.")
+    renamed_in_any_table: set[str] = set()
+    for input_number, path_or_frame in score_tables.items():
+        table = _open_score_table(path_or_frame, column_mapping, encoding)
+        renamed_columns = table.mapped  # The columns that `--column` renamed, under our names.
+        named_by_user = renamed_columns | requested_columns
+        cells += read_score_table(table, input_number, named_by_user, notes)
+        renamed_in_any_table |= renamed_columns
+    for our_name, user_name in column_mapping.items():
+        if our_name not in renamed_in_any_table:
+            raise UspaceError(f"--column names {user_name!r}, but no table here has such a column.")
     return cells
 
 
-def _open_table(
-    source: Path | pd.DataFrame, column_mapping: dict[str, str], encoding: str | None
+def _open_score_table(
+    path_or_frame: Path | pd.DataFrame, column_mapping: dict[str, str], encoding: str | None
 ) -> ScoreTable:
-    if isinstance(source, pd.DataFrame):
-        return FrameScoreTable(source, column_mapping)
-    spec = ColumnSpec.from_mapping(REQUIRED_COLUMNS, column_mapping)
-    if is_parquet(source):
+    """Open a DataFrame, a Parquet file, or a file such as CSV, JSONL or xlsx."""
+    if isinstance(path_or_frame, pd.DataFrame):
+        return FrameScoreTable(path_or_frame, column_mapping)
+    path = path_or_frame
+    expected_columns = ColumnSpec.from_mapping(REQUIRED_COLUMNS, column_mapping)
+    if is_parquet(path):
         # Imported here, since pyarrow's Parquet reader is slow to load.
         from lm_eval_uspace.analysis.read.parquet_table import ParquetScoreTable
 
-        return ParquetScoreTable(source, spec)
+        return ParquetScoreTable(path, expected_columns)
     try:
-        return FileScoreTable(read_table(source, spec, encoding))
+        return FileScoreTable(read_table(path, expected_columns, encoding))
     except UspaceError:
-        # If the file is an evaluation log that we do not support, such as inspect_ai's, then
-        # `refuse_unsupported_log` raises a clearer error. Otherwise the first error is re-raised.
-        first_record: Json = {}
-        with suppress(UspaceError, StopIteration):
-            _place, first_record = next(read_records(source))
-        refuse_unsupported_log(source, first_record, FORMATS)
+        # Raise a clearer error if the file is JSON from a tool that we do not support, such as
+        # inspect_ai. For any other file, this call does nothing.
+        refuse_unsupported_log(path, _first_json_object(path), _FORMATS_HINT)
         raise
 
 
-def _negate(cells: list[RawCell], names: frozenset[str], notes: list[str]) -> list[RawCell]:
-    """Negate the named scores, which are confidences, so that higher means more likely wrong."""
-    if not names:
+def _first_json_object(path: Path) -> Json:
+    """Return the first object in a JSON or JSONL file, or {} if none can be read."""
+    with suppress(UspaceError, StopIteration):
+        _location, first_object = next(read_records(path))
+        return first_object
+    return {}
+
+
+def _negate_confidences(
+    cells: list[RawCell], confidences: frozenset[str], notes: list[str]
+) -> list[RawCell]:
+    """Negate the scores that `--confidence` names, so that higher means more likely wrong."""
+    if not confidences:
         return cells
-    # Every cell lists the answer length among its scores, but length is never a confidence.
-    known = sorted({name.lower() for cell in cells for name in cell.info.scores} - {"length"})
-    unknown = names.difference(known)
-    if unknown:
-        raise UspaceError(
-            f"--confidence names {min(unknown)!r}, but no table has such a score. Choose "
-            f"from: {', '.join(known) or 'none'}."
-        )
-    notes.append(
-        f"Negated as --confidence asks, so that higher means doubt: {join_with_and(sorted(names))}."
-    )
+    _check_confidences_exist(cells, confidences)
+    listed = join_with_and(sorted(confidences))
+    notes.append(f"Negated as --confidence asks, so that higher means doubt: {listed}.")
     negated_cells = []
     for cell in cells:
-        confidence_columns = [
-            columns.score_column(name) for name in cell.info.scores if name.lower() in names
-        ]
-        rows = cell.rows.assign(**{column: -cell.rows[column] for column in confidence_columns})
-        negated_cells.append(replace(cell, rows=rows))
+        negated_columns = {}
+        for score_name in cell.info.scores:
+            if score_name.lower() in confidences:
+                column = columns.score_column(score_name)
+                negated_columns[column] = -cell.rows[column]
+        negated_cells.append(replace(cell, rows=cell.rows.assign(**negated_columns)))
     return negated_cells
 
 
-def _report_ignored_labels(store: VerdictStore, notes: list[str]) -> None:
-    """Tell the user which labels are ignored, both in the terminal and in the report.
+def _check_confidences_exist(cells: list[RawCell], confidences: frozenset[str]) -> None:
+    score_names = {name.lower() for cell in cells for name in cell.info.scores}
+    choices = sorted(score_names - {"length"})  # Length is never a confidence.
+    for name in sorted(confidences):
+        if name not in choices:
+            raise UspaceError(
+                f"--confidence names {name!r}, but no table has such a score. Choose "
+                f"from: {', '.join(choices) or 'none'}."
+            )
 
-    These are the *unsettled* labels, which an older release stored without saying which answer
-    they grade.
+
+def _warn_of_unsettled_labels(verdict_store: VerdictStore, notes: list[str]) -> None:
+    """Tell the user, in the terminal and in the notes, about labels that cannot be used.
+
+    An *unsettled* label comes from an earlier release, which did not store the conversation or
+    instruction that the label was given for.
     """
-    store.labels.warn_of_unsettled()
-    if note := store.labels.describe_unsettled():
+    verdict_store.labels.warn_of_unsettled()
+    if note := verdict_store.labels.describe_unsettled():
         notes.append(note)
 
 
-def _stored_cells(runs: list[Run], notes: list[str]) -> list[Cell]:
-    """Return the cells of some run folders. A folder that was given twice is read once."""
+def _list_stored_cells(runs: list[Run], notes: list[str]) -> list[Cell]:
+    """Return the cells in the runs' folders. Each folder counts once, and must hold a cell."""
     cells = []
-    for run, *repeats in group_by(runs, lambda run: run.path.resolve()).values():
-        if repeats:
+    runs_by_folder = group_by(runs, lambda run: run.path.resolve())
+    for same_runs in runs_by_folder.values():
+        run = same_runs[0]
+        if len(same_runs) > 1:
             notes.append(f"{run.path} was given twice, and counts once.")
-        # Stray files, such as a user's backup copies in the run folder, are not read.
-        stray_files_note = run.describe_stray_files()
-        if stray_files_note:
+        if stray_files_note := run.describe_stray_files():  # Such as a user's backup copies.
             notes.append(stray_files_note)
-        run_cells = run.cells()
-        if not run_cells:
+        cells_in_folder = run.cells()
+        if not cells_in_folder:
             raise UspaceError(
                 f"{run.path} holds no task yet. Let its lm_eval command run, or name only the "
                 "other run folders."
             )
-        cells += run_cells
+        cells += cells_in_folder
     return cells
 
 
-def _with_tasks_joined(cells: list[RawCell], same_tasks: Sequence[str]) -> list[RawCell]:
-    """Apply each `--same-task A=B`, which renames task B to A.
+def _rename_same_tasks(cells: list[RawCell], same_tasks: Sequence[str]) -> list[RawCell]:
+    """Apply each `--same-task A=B` in turn, which renames task B to A.
 
-    Tasks are never joined automatically, because only the user knows whether an id refers to the
+    Tasks are never merged automatically, because only the user knows whether an id refers to the
     same question in both tasks.
     """
-    for text in same_tasks:
-        tasks = sorted({cell.info.task for cell in cells})
-        # A task's name can hold an equals sign too, so the text is not simply split.
-        pairs = [
-            (kept, other)
-            for kept in tasks
-            for other in tasks
-            if kept != other and text == f"{kept}={other}"
+    for option_value in same_tasks:
+        current_tasks = sorted({cell.info.task for cell in cells})
+        new_task, old_task = _parse_same_task(option_value, current_tasks)
+        cells = [
+            _with_task_name(cell, new_task) if cell.info.task == old_task else cell
+            for cell in cells
         ]
-        if not pairs:
-            raise UspaceError(
-                f"Cannot use --same-task {text}. Write it as A=B, where A and B are two of these "
-                f"tasks: {', '.join(tasks)}."
-            )
-        kept, other = pairs[0]
-        cells = [_as_task(cell, kept) if cell.info.task == other else cell for cell in cells]
     return cells
 
 
-def _as_task(cell: RawCell, task: str) -> RawCell:
-    """Move a cell to another task.
+def _parse_same_task(option_value: str, tasks: list[str]) -> tuple[str, str]:
+    """Return the tasks A and B of `--same-task A=B`."""
+    # A task's name can hold an equals sign too, so we try each pair instead of splitting the text.
+    for task_a, task_b in permutations(tasks, 2):
+        if option_value == f"{task_a}={task_b}":
+            return task_a, task_b
+    raise UspaceError(
+        f"Cannot use --same-task {option_value}. Write it as A=B, where A and B are two of these "
+        f"tasks: {', '.join(tasks)}."
+    )
 
-    The column `QUESTION` holds a key for each question, usually its text or a hash. A question that
-    is missing or very short is identified only within its task, so its key has the task's name as a
-    prefix. That prefix is renamed too: "old_task 17" becomes "new_task 17".
+
+def _with_task_name(cell: RawCell, new_task: str) -> RawCell:
+    """Return a copy of the cell that belongs to another task.
+
+    The column `QUESTION` holds a key for each question, usually its text or a hash. A key that is
+    unique only within its task starts with the task's name, and is renamed too: "old_task 17"
+    becomes "new_task 17".
     """
     old_task = cell.info.task
     keys = []
     for key in cell.rows[columns.QUESTION]:
-        is_prefixed = key.startswith(f"{old_task} ")
-        if is_prefixed and cell.info.question_form == "text":
-            # Unlike a hash, a question can start with the task's name by chance, as "translate this
-            # into French" does. A real prefix is followed only by an id or a very short text.
-            is_prefixed = has_task_prefix(key, old_task)
-        if is_prefixed:
-            keys.append(task + key.removeprefix(old_task))
+        if cell.info.question_form == "text":
+            # In a task "translate", the text "translate this into French" only seems to have the
+            # prefix. `has_task_prefix` rejects it, since the rest is too long for an id.
+            has_prefix = has_task_prefix(key, old_task)
         else:
-            keys.append(key)
+            has_prefix = key.startswith(f"{old_task} ")
+        keys.append(key.replace(old_task, new_task, 1) if has_prefix else key)
     rows = cell.rows.assign(**{columns.QUESTION: columns.text_column(keys)})
-    return replace(cell.renamed(task=task), rows=rows)
+    return replace(cell, rows=rows).renamed(task=new_task)
