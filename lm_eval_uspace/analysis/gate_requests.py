@@ -1,17 +1,18 @@
-"""Convert the settings of chat requests to a common form, so that a gate can compare them.
+"""Describe chat requests in a common form, so that a gate can compare them.
 
-That form is `RequestValues`, a dict that lists the distinct values of each setting of a chat
-request, such as `{"generation.temperature": [0.7]}`. A setting that is left out is unknown. The
-values have three origins: the settings and items of a run that we generated, the saved requests of
-an imported run, and the *live* request that a service hands to the gate.
+A gate's threshold holds only for answers that were requested like the *labelled* answers, from
+which the gate was made. So the gate compares their requests with that of each new answer. The new
+answer may come from a run, or with the *live* request that a service has just sent.
 
-The *labelled* requests are those of the answers that the gate was made from. *Further fields* are
-a request's fields that have no setting of their own, such as `response_format`.
+The common form is a dict of *request values*. It lists the distinct values of each setting, as in
+`{"generation.temperature": [0.7]}`. A setting without a key is unknown, and is not compared. Fields
+such as `response_format` or `top_k` have no key of their own. They are kept together in one dict,
+as the *further fields*.
 
-A system message can hold each question's own passage, as in "Use this: <passage> Be brief." It is
-then described by its *frame*, the fixed text before and after the passage. The list of values then
-holds the frame's *name* instead of the messages. The name gives the lengths of the two fixed texts
-and their hash, as in "per question (10+10, 1a2b3c)".
+A request's *system text* is all of its system messages, joined. It can contain each question's own
+passage, as in "Use this: <passage> Be brief." Such texts all differ, so only their *frame* is
+compared: the fixed parts before and after the passage. The request values list the frame's *name*,
+such as "per question (10+10, 1a2b3c)", which holds the lengths and a hash of those two parts.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,108 +32,147 @@ from lm_eval_uspace.store.request_settings import (
     distinct_values,
 )
 from lm_eval_uspace.store.run_folder import RunFolder
-from lm_eval_uspace.store.settings import RunSettings
+from lm_eval_uspace.store.settings import GenerationSettings, RunSettings
 from lm_eval_uspace.store.trace import AnswerOrigin
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 
-# Keys of `RequestValues`. Under `HISTORY`, True means that a request had earlier turns.
-SYSTEM = RequestSettings.key("system")
-HISTORY = RequestSettings.key("has_history")
+# Keys in a dict of request values.
+SYSTEM = RequestSettings.key("system")  # Each value is a system text, a frame's name or None.
+HISTORY = RequestSettings.key("has_history")  # Each value says whether there were earlier turns.
 _TEMPERATURE = RequestSettings.key("temperature")
 _TOP_P = RequestSettings.key("top_p")
 _FURTHER_FIELDS = RequestSettings.key("further_fields")
 
 
 def run_values(settings: RunSettings, saved: RequestValues) -> dict[str, list]:
-    """Return the settings of a run's requests. A local run is described as if it had sent requests.
+    """Return a run's request values.
 
     Args:
         settings: The run's settings.
-        saved: The values that were recorded from the run's requests. They override `settings`.
+        saved: The request values that were stored for the run. They override those from `settings`.
     """
-    generation = settings.generation
-    # `generation` does not describe the requests of an imported run, since we did not send those.
-    # A run that only ranks options has no `generation` at all.
-    if settings.imported_from or not generation:
-        return _imported_system(settings) | dict(saved)
+    # An imported run's `generation` does not describe its requests, since we did not send them.
+    generation = None if settings.imported_from else settings.generation
+    if generation:
+        return distinct_values([_equivalent_request(settings, generation)]) | dict(saved)
+    return _imported_system_values(settings) | dict(saved)
 
-    # `top_k=0` disables top-k sampling, so it is treated as if the field had not been sent.
-    fields = (generation.request_fields or {}) | {"top_k": generation.top_k or None}
+
+def _imported_system_values(settings: RunSettings) -> dict[str, list]:
+    """Return request values with only the system message that all imported requests share.
+
+    The result is empty if there is no such message, as in a run that was not imported.
+    """
+    shared_request = settings.request
+    if not shared_request or shared_request.system is None:
+        return {}
+    # If the messages held passages, the import put "{context}" in the passage's place.
+    if "{context}" in shared_request.system:
+        before, after = shared_request.system.split("{context}", maxsplit=1)
+        return {SYSTEM: [PassageFrame(before, after).name]}
+    return {SYSTEM: [shared_request.system]}
+
+
+def _equivalent_request(settings: RunSettings, generation: GenerationSettings) -> RequestSettings:
+    """Describe how a run generates as a chat request, even if the run uses local weights."""
+    fields = dict(generation.request_fields or {})  # Such as the field that turns thinking on.
+    fields["top_k"] = generation.top_k or None  # 0 means that top-k sampling is off.
     if isinstance(settings.engine, ServerSettings):
-        template_args = {"chat_template_kwargs": settings.engine.chat_template_args or None}
-        extra_body = settings.engine.extra_body
-        fields = merged_fields(fields, template_args, extra_body)
-        for name, value in extra_body.items():
-            if value is None:  # None in `extra_body` removes the field from the request.
-                fields.pop(name, None)
-    request = RequestSettings(
+        fields = _with_server_fields(fields, settings.engine)
+    return RequestSettings(
         system=settings.system,
         has_history=False,  # Earlier turns belong to an item, so `answer_values` adds them.
         temperature=generation.temperature,
         top_p=generation.top_p,
+        # `ChatBody` drops the fields that are None or turned off, and those like `seed` that do
+        # not count as further fields.
         further_fields=ChatBody(**fields).further_fields,
     )
-    return distinct_values([request]) | dict(saved)
+
+
+def _with_server_fields(fields: Json, server: ServerSettings) -> Json:
+    """Return request fields, overridden by those that the user set for the server."""
+    template_field = {"chat_template_kwargs": server.chat_template_args or None}
+    merged = merged_fields(fields, template_field, server.extra_body)
+    # The user removes a field by setting it to None in `extra_body`. Merging only skips a None.
+    removed_names = {name for name, value in server.extra_body.items() if value is None}
+    return {name: value for name, value in merged.items() if name not in removed_names}
 
 
 def answer_values(origin: AnswerOrigin, item: Item | None) -> dict[str, list]:
-    """Return one answer's request values: its run's, updated with its item's earlier messages."""
-    values = run_values(origin.settings, origin.requests) if origin.settings else {}
+    """Return the request values of one answer.
+
+    Args:
+        origin: What is known about the run or the request that produced the answer.
+        item: The question, or None if it is unknown. It can add turns and a system message.
+    """
+    values = run_values(origin.settings, saved=origin.requests) if origin.settings else {}
     if origin.has_history or (item and item.has_earlier_turns):
         values[HISTORY] = [True]
-    item_system = _system_text(item.history) if item else None
-    if item and item_system is not None:
-        instruction = _run_instruction(values.get(SYSTEM, [None]), item_system)
-        # This puts the instruction before the item's own system message, unless they are equal.
-        sent_messages = chat_messages(instruction, item.messages)
+    if not item:
+        return values
+    item_system_text = _system_text(item.history)
+    if item_system_text is not None:
+        shared_text = _shared_system_text(values.get(SYSTEM, [None]), item_system_text)
+        # The model got the shared text followed by the item's text, or just one if they are equal.
+        sent_messages = chat_messages(shared_text, item.messages)
         values[SYSTEM] = [_system_text(sent_messages)]
     return values
 
 
-def _run_instruction(run_systems: list[str | None], item_system: str) -> str | None:
-    """Return the system instruction that a run gives to all its items, or None if it has none.
+def _shared_system_text(system_values: list[str | None], item_system_text: str) -> str | None:
+    """Return the system text that all of a run's requests had, or None if there is no such text.
 
     Args:
-        run_systems: The run's values under `SYSTEM`. They are its instruction (or None), its
-            items' own system messages, or the name of the frame that those messages share.
-        item_system: The system message that one of the run's items has of its own.
+        system_values: The run's request values under `SYSTEM`.
+        item_system_text: The system text of one of the run's items, used to recognize a frame.
     """
-    if len(run_systems) > 1:
-        return None  # A run has at most one instruction, so these are its items' own messages.
-    (run_system,) = run_systems
-    if _fits_frame(item_system, frame_name=run_system):
-        return None  # The value is a frame's name, and not a text that was sent.
-    return run_system
+    if len(system_values) > 1:
+        return None
+    (system_value,) = system_values
+    is_frame_name = _names_frame_of(system_value, item_system_text)
+    return None if is_frame_name else system_value
 
 
 def labelled_values(origin: AnswerOrigin, items: Sequence[Item]) -> dict[str, list]:
-    """Return what a new gate stores about its answers' requests, beyond their run's settings."""
-    values = dict(origin.requests)  # Every value that occurs in an imported run's requests.
+    """Return the request values that a new gate stores next to its run's settings.
+
+    Args:
+        origin: The origin of the labelled answers.
+        items: The questions of the labelled answers.
+    """
+    values = dict(origin.requests)
     constant_fields = _constant_fields(origin.settings)
     if constant_fields is not None:
         # This drops the further fields that vary between requests, such as an id.
         values[_FURTHER_FIELDS] = [constant_fields]
-    # Only an item that is a conversation has `messages`, and can add turns or a system message.
-    if not any(item.messages for item in items):
-        return values
-    answers = [answer_values(origin, item) for item in items]
-    values[HISTORY] = _distinct(answer.get(HISTORY, [False]) for answer in answers)
-    systems = _distinct(answer.get(SYSTEM, [None]) for answer in answers)
-    if len(systems) > MAX_REQUEST_VALUES:
-        # With this many different messages, we assume that each holds a passage.
-        frame_name = _common_frame([system for system in systems if system is not None]).name
-        # None means that some request had no system message, which the frame does not cover.
-        systems = [None, frame_name] if None in systems else [frame_name]
-    values[SYSTEM] = systems
+
+    # Only a conversation can add earlier turns or a system message to the run's settings.
+    has_conversations = any(item.messages for item in items)
+    if has_conversations:
+        values_per_answer = [answer_values(origin, item) for item in items]
+        values[HISTORY] = _union(answer.get(HISTORY, [False]) for answer in values_per_answer)
+        system_values = _union(answer.get(SYSTEM, [None]) for answer in values_per_answer)
+        values[SYSTEM] = _as_frame_if_many(system_values)
     return values
 
 
-def _common_frame(messages: Sequence[str]) -> PassageFrame:
-    """Return the whole sentences with which all of these system messages begin and end."""
-    frame = PassageFrame(before=messages[0], after=messages[0])
-    for message in messages:
-        frame = frame.shared_with(message)  # Shrinks both texts to what this message has too.
+def _as_frame_if_many(system_values: list[str | None]) -> list[str | None]:
+    """Replace many different system texts by their frame's name, assuming each has a passage."""
+    if len(system_values) <= MAX_REQUEST_VALUES:
+        return system_values
+    frame = _common_frame([text for text in system_values if text is not None])
+    some_had_no_system_text = None in system_values
+    return [None, frame.name] if some_had_no_system_text else [frame.name]
+
+
+def _common_frame(texts: Sequence[str]) -> PassageFrame:
+    """Return the frame made of the whole sentences with which all the texts begin and end."""
+    # Start with the largest possible frame, and shrink it until it fits every text.
+    frame = PassageFrame(before=texts[0], after=texts[0])
+    for text in texts:
+        frame = frame.shared_with(text)
     return frame.in_whole_sentences()
 
 
@@ -141,46 +181,49 @@ def _constant_fields(settings: RunSettings | None) -> Json | None:
 
     The result is None if the run was not imported, or if its further fields are unknown.
     """
-    shared_by_imported_requests = settings.request if settings else None
-    return shared_by_imported_requests.further_fields if shared_by_imported_requests else None
+    shared_request = settings.request if settings else None
+    return shared_request.further_fields if shared_request else None
 
 
 def varying_fields(run: RunFolder) -> list[str]:
-    """Return the further fields that changed from one saved request to the next, such as an id."""
+    """Return the names of the further fields that differ between an imported run's requests."""
     constant_fields = _constant_fields(run.settings)
     if constant_fields is None:
         return []
     saved_values: RequestValues = run.manifest.get("requests", {})
-    all_names: set[str] = set()
-    for fields in saved_values.get(_FURTHER_FIELDS, ()):
-        all_names.update(fields)
+    all_names = {name for fields in saved_values.get(_FURTHER_FIELDS, ()) for name in fields}
     return sorted(all_names - constant_fields.keys())
 
 
 def with_frame_names(values: RequestValues, labelled: RequestValues) -> dict[str, list]:
-    """Return `values`, with each system message that fits a frame replaced by that frame's name.
+    """Replace each system text that fits a labelled frame by that frame's name.
 
-    The frames are those in `labelled`. Such a message then compares as equal to the labelled ones.
+    Args:
+        values: The request values of a new answer. The result is a changed copy of them.
+        labelled: The request values of the labelled answers, which may list frames' names.
     """
-    framed = dict(values)
-    if SYSTEM not in framed:
-        return framed
-    # An entry is a frame's name, a plain message or None. Only a frame's name can replace a text.
-    for entry in labelled.get(SYSTEM, ()):
-        framed[SYSTEM] = [entry if _fits_frame(text, entry) else text for text in framed[SYSTEM]]
-    return framed
+    result = dict(values)
+    if SYSTEM not in result:
+        return result
+    for labelled_value in labelled.get(SYSTEM, ()):
+        result[SYSTEM] = [
+            labelled_value if _names_frame_of(labelled_value, text) else text
+            for text in result[SYSTEM]
+        ]
+    return result
 
 
 def read_request(request: Any) -> Json:
-    """Convert the request that a user gave to a gate into a chat request with string contents.
+    """Convert a live request, as the user gave it, to the body of a plain chat request.
 
-    The result always has `messages`, even if the request had an `input` or a `prompt` instead.
+    The body has `messages`, even if the request had an `input` or a `prompt` instead. The content
+    of each message is one string, so images and other attachments are left out.
     """
     parsed = None
     if isinstance(request, Mapping):
-        log_record = {"request": dict(request)}  # The form that `request_in` reads.
-        # Error messages name the user's keyword argument, as in "request= has several prompts".
-        parsed = request_in(log_record, where="request=")
+        # `request_in` reads a record of a log. Its errors start with `where`, which here names the
+        # user's keyword argument: "request= has several prompts".
+        parsed = request_in({"request": dict(request)}, where="request=")
     if not parsed:
         raise UspaceError(
             "request= must be the whole body that was sent, as a dict with `model`, `messages` "
@@ -190,81 +233,74 @@ def read_request(request: Any) -> Json:
 
 
 def has_only_text(request: Json) -> bool:
-    """Return whether a request, as the user gave it, has no image, sound or file."""
-    # OpenAI's Responses API calls the messages `input`, and allows a plain string there too.
+    """Return whether a live request, as the user gave it, has no image, sound or file."""
+    # OpenAI's Responses API calls the messages `input`.
     messages = request.get("messages") or request.get("input")
-    if not isinstance(messages, list):
+    if not isinstance(messages, list):  # The question is a plain `input` or a `prompt`.
         return True
-    for message in messages:
-        content = message.get("content")
-        if isinstance(content, list) and any("text" not in part for part in content):
-            return False
+    return all(_is_text_message(message) for message in messages)
+
+
+def _is_text_message(message: Json) -> bool:
+    content = message.get("content")
+    if isinstance(content, list):  # A list of parts, such as {"type": "text", "text": "Hi"}.
+        return all("text" in part for part in content)
     return True
 
 
 def live_values(body: Json) -> dict[str, list]:
-    """Return the settings of a request from `read_request`. All of them are known."""
-    # `from_body` treats a body whose only key is `messages` as an excerpt with unknown settings.
-    # A live request is always complete, so a dummy key `model` is added to prevent that.
+    """Return the request values of a live request, given its body from `read_request`."""
+    # A live request's further fields are always known. `from_body` would take them as unknown if
+    # `messages` were the only key, so a second key is added.
     request = RequestSettings.from_body({"model": None} | body)
     values = distinct_values([request])
-    # `from_body` keeps only the first system message, but a gate compares all of them. The last
-    # message is left out because it is the question.
-    values[SYSTEM] = [_system_text(body["messages"][:-1])]
-    return _with_omitted_sampling(values)
+    # `from_body` keeps only the first system message, but a gate compares all of them.
+    messages_before_question = body["messages"][:-1]
+    values[SYSTEM] = [_system_text(messages_before_question)]
+    return _with_default_sampling(values)
 
 
 def align_with_live(labelled: RequestValues, settings: RunSettings) -> dict[str, list]:
-    """Return the labelled requests' values, in the form to compare with `live_values`."""
+    """Adjust the labelled answers' request values, so that they can be compared with live ones.
+
+    Args:
+        labelled: The request values of the labelled answers.
+        settings: The settings of their run.
+    """
     values = dict(labelled)
-    # A whole request always gives this key a value, even if only {}. The key is absent if a log
-    # saved nothing but each request's messages.
+    # Further fields are unknown if a log saved only each request's messages.
     has_whole_requests = _FURTHER_FIELDS in values
     if settings.imported_from and has_whole_requests:
-        # If a whole request omits a setting, we know that the server's default was used.
-        return _with_omitted_sampling(values)
-    # `servers_own` lists the sampling options that the server refuses or ignores, such as "top_p".
-    # They are not compared, since no request can change them.
-    left_to_server = settings.generation.servers_own if settings.generation else None
-    for name in left_to_server or ():
-        # Skip an option that has no key of its own in `values`, such as "top_k".
-        if name in RequestSettings.model_fields:
+        return _with_default_sampling(values)
+
+    # If the server refuses or ignores a sampling setting, no request can change that setting.
+    fixed_by_server = settings.generation.servers_own if settings.generation else None
+    for name in fixed_by_server or ():
+        has_own_key = name in RequestSettings.model_fields  # True for "top_p", but not "top_k".
+        if has_own_key:
             values.pop(RequestSettings.key(name), None)
     return values
 
 
-def _with_omitted_sampling(values: dict[str, list]) -> dict[str, list]:
-    """Fill in the temperature and top-p of complete requests that did not set them.
+def _with_default_sampling(values: dict[str, list]) -> dict[str, list]:
+    """Fill in a missing temperature and top-p, for requests of which every field is known.
 
-    An omitted temperature becomes None, since the default differs between servers. An omitted top-p
-    becomes 1, which disables it. At temperature 0, top-p has no effect and is not filled in.
+    The temperature becomes None, which stands for the server's default. Top-p becomes 1, which
+    keeps every token. If the only temperature is 0, top-p has no effect and is not filled in.
     """
-    completed: dict[str, list] = {_TEMPERATURE: [None]} | values
-    if completed[_TEMPERATURE] != [0]:
-        completed.setdefault(_TOP_P, [1])
-    return completed
+    filled: dict[str, list] = {_TEMPERATURE: [None]} | values
+    is_always_greedy = filled[_TEMPERATURE] == [0]
+    if not is_always_greedy:
+        filled.setdefault(_TOP_P, [1])
+    return filled
 
 
-def _imported_system(settings: RunSettings) -> dict[str, list]:
-    """Return an imported run's system message, or its frame's name if it has a passage in it."""
-    system = settings.request.system if settings.request else None
-    if system is None:
-        return {}
-    # The import replaced each item's passage in the message with "{context}".
-    before, placeholder, after = system.partition("{context}")
-    return {SYSTEM: [PassageFrame(before, after).name if placeholder else system]}
-
-
-def _fits_frame(message: str | None, frame_name: str | None) -> bool:
-    """Return whether the message starts and ends with the fixed texts of the named frame.
-
-    The result is False if `frame_name` is not a frame's name, but a plain message or None.
-    """
-    if not message or not frame_name:
+def _names_frame_of(system_value: str | None, text: str | None) -> bool:
+    """Return whether a value under `SYSTEM` is a frame's name, and the text has that frame."""
+    if not text or not system_value:
         return False
-    # Cut the message at the two lengths in the name, and check the pieces against the name's hash.
-    matching_frame = PassageFrame.from_name(frame_name, message)
-    return matching_frame is not None
+    frame_in_text = PassageFrame.from_name(system_value, text)
+    return frame_in_text is not None
 
 
 def _system_text(messages: Iterable[Json]) -> str | None:
@@ -273,6 +309,6 @@ def _system_text(messages: Iterable[Json]) -> str | None:
     return "\n\n".join(texts) if texts else None
 
 
-def _distinct(lists: Iterable[list]) -> list:
+def _union(lists: Iterable[list]) -> list:
     """Return the lists' distinct values, in the order in which they first appear."""
     return list(dict.fromkeys(value for values in lists for value in values))

@@ -1,25 +1,25 @@
-"""Build the report's first screen, which answers three questions for each model.
+"""Build the *first screen*, which is the summary at the top of the report.
 
-Does a score beat length? Which score is best? Can the run be trusted? `headline` answers them for
-one scope, and `overview` builds a table of AUROCs for all models.
+`overview` builds its table of AUROCs. `headline` summarizes one scope, with two parts:
 
-A *verdict* here is the outcome of comparing two scores, and the *gap* is the difference between
-their metrics. A scope's *lead* is its main comparison: the first one that the user asked for with
-`--compare`. Without that flag, the lead is U-Lens against length, or the best score against length
-if the scope has no U-Lens.
+- The *main comparison* of two scores. This is the first pair in `--compare`. Without that flag, it
+  is U-Lens against length, or the best score against length if the scope has no U-Lens. Its
+  *verdict* says whether the first score is better, and its *gap* is the difference in the metric.
+- The *key questions* that a reader may have: Which score is best? Does it beat length? Can the run
+  be trusted?
 
-`scope.estimate(score, metric)` gives the metric's `value`, and the bounds `low` and `high` of its
-confidence interval. The metrics here are "auroc" (raw), "auroc_lc" (length-controlled) and
-"auroc_bal" (balanced). `analysis.layout.by_model` holds a scope for each model's mean over tasks,
-and one for each task that the mean leaves out, for example because the task is too small.
+A scope with a headline is in one of two lists. `analysis.layout.by_model` has each model's mean
+over tasks, and each task that is left out of that mean. `analysis.layout.across_models` has the
+means over all models.
 """
 
+import dataclasses
 import math
-from dataclasses import replace
 
 from lm_eval_uspace.analysis.cell import describe_lacking_answers
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison
+from lm_eval_uspace.analysis.numbers.estimates import Estimate
 from lm_eval_uspace.analysis.numbers.headline import ScoreRanking
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.verdicts import why_too_few_for_verdict
@@ -52,56 +52,60 @@ from lm_eval_uspace.utils.formatting import (
     percent,
 )
 
-BEST_QUESTION = "Which score is best?"
-# If `layout.by_model` has more scopes than this, the first screen lists only means across models.
-MOST_LISTED = 8
+_WHICH_IS_BEST = "Which score is best?"
+_CHANCE_AUROC = 0.5  # The report prints it in percent, as 50.
+# If `layout.by_model` has more scopes than this, the first screen's list of verdicts omits them.
+_MOST_LISTED_SCOPES = 8
 
 
 def overview(analysis: Analysis) -> ReportTable | None:
-    """Return a short table with the AUROCs of the most important scores.
+    """Return a short table of the models' AUROCs, or None if no scope has an AUROC.
 
-    The result is None if `layout.by_model` has too many scopes to show side by side, or if none of
-    them has an AUROC.
+    The result is also None if the scopes are too many to show side by side. The report then has
+    the section from `many_models.py` instead.
     """
-    # Leave out the scopes in which AUROC is undefined, as when all answers are right. Length is
-    # used for this test because it is the one score that every scope has.
-    scopes = [
-        scope
-        for scope in analysis.layout.by_model
-        if not math.isnan(scope.estimate("length", "auroc").value)
-    ]
-    if not scopes or len(analysis.layout.by_model) > MOST_SIDE_BY_SIDE:
+    all_scopes = analysis.layout.by_model
+    scopes = [scope for scope in all_scopes if _has_auroc(scope)]
+    if not scopes or len(all_scopes) > MOST_SIDE_BY_SIDE:
         return None
-    names = _overview_scores(scopes, compared_scores(analysis))
-    all_names = {name for scope in scopes for name in scope.scores}
-    n_hidden = len(all_names) - len(names)
-    more = f" The report has {counted(n_hidden, 'more score')}." if n_hidden else ""
+
+    shown_scores = _overview_scores(scopes, compared_scores(analysis))
+    all_scores = {name for scope in scopes for name in scope.scores}
+    n_hidden = len(all_scores) - len(shown_scores)
+    hidden_note = f" The report has {counted(n_hidden, 'more score')}." if n_hidden else ""
     if len(scopes) == 1:
-        caption = f"In percent, with 95% intervals; 50 is chance.{more}"
+        table = narrow_auroc_table(scopes[0], shown_scores)
         # If other scopes were left out, the title says which scope the table shows.
-        title = scopes[0].name if len(analysis.layout.by_model) > 1 else ""
-        return replace(narrow_auroc_table(scopes[0], names), title=title, caption=caption)
-    caption = f"AUROC in percent, raw / length-controlled; 50 is chance.{more}"
-    return replace(side_by_side_table(scopes, names, ["auroc", "auroc_lc"]), caption=caption)
+        title = scopes[0].name if len(all_scopes) > 1 else ""
+        caption = f"In percent, with 95% intervals; 50 is chance.{hidden_note}"
+        return dataclasses.replace(table, title=title, caption=caption)
+    table = side_by_side_table(scopes, shown_scores, ["auroc", "auroc_lc"])
+    caption = f"AUROC in percent, raw / length-controlled; 50 is chance.{hidden_note}"
+    return dataclasses.replace(table, caption=caption)
+
+
+def _has_auroc(scope: Scope) -> bool:
+    """Return whether AUROC is defined in a scope. It is not if, say, all answers are right."""
+    # Length is the one score that every scope has.
+    return not math.isnan(scope.estimate("length", "auroc").value)
 
 
 def _overview_scores(scopes: list[Scope], compared: list[str]) -> list[str]:
-    """Choose the scores that get a row in the overview table.
-
-    The user can choose them with `--show`. Otherwise they are the most important scores of one
-    scope, preferably a scope with U-Lens. `cut_to_first_screen` limits the number of rows.
+    """Choose the few scores that get a row in the overview table.
 
     Args:
         scopes: The scopes that the table shows.
-        compared: The scores that `--compare` names. `cut_to_first_screen` never removes them.
+        compared: The scores that `--compare` names. These are kept when rows must be dropped.
     """
-    if scopes[0].show is not None:  # The user gave `--show`. Every scope holds the same value.
-        selected_names, _caption_sentences = side_by_side_rows(scopes)
-        return cut_to_first_screen(selected_names, compared)
-    with_ulens = [scope for scope in scopes if "ulens" in scope.scores]
-    reference_scope = with_ulens[0] if with_ulens else scopes[0]
-    names = first_screen_scores(reference_scope, compared)
-    # Add the compared scores that the reference scope lacks, but another scope has.
+    user_chose_scores = scopes[0].show is not None  # Every scope holds the value of `--show`.
+    if user_chose_scores:
+        chosen_scores, _ = side_by_side_rows(scopes)
+        return cut_to_first_screen(chosen_scores, compared)
+
+    # Take the scores of one scope, preferably one with U-Lens. Then add any compared score that
+    # only the other scopes have.
+    base_scope = next((scope for scope in scopes if "ulens" in scope.scores), scopes[0])
+    names = first_screen_scores(base_scope, compared)
     for name in compared:
         if name not in names and any(name in scope.scores for scope in scopes):
             names.append(name)
@@ -109,186 +113,219 @@ def _overview_scores(scopes: list[Scope], compared: list[str]) -> list[str]:
 
 
 def headline(scope: Scope, analysis: Analysis) -> Headline:
-    """Build one scope's summary: the verdict and gap of its lead, and further questions."""
-    ranking = analysis.rankings[scope]  # None if no score can be ranked.
-    lead = leading_comparison(scope, analysis)
-    if ranking:
-        questions = [_best_score_question(ranking, scope.n_scored)]
-    else:
-        questions = [KeyQuestion(BEST_QUESTION, CANNOT_BE_SAID, [_why_no_ranking(scope)])]
-    questions += _questions_about_length(scope, analysis, lead)
-    questions.append(trust_question(scope, analysis))
-
+    """Build one scope's summary."""
+    main_comparison = leading_comparison(scope, analysis)
+    # The report's writers expect the best score to come first, and trust to come last.
+    key_questions = [
+        _best_score_question(scope, analysis.rankings[scope]),
+        *_questions_about_length(scope, analysis, main_comparison),
+        trust_question(scope, analysis),
+    ]
     is_mean_of_models = scope in analysis.layout.across_models
-    if lead is None:  # There is no `--compare`, no U-Lens and no ranking.
+    if main_comparison:
+        verdict = named_verdict(main_comparison)
+        gap_or_reason = _gap_or_reason(main_comparison, scope, is_mean_of_models=is_mean_of_models)
+    else:  # The scope has neither U-Lens nor a best score to compare with length.
         verdict = CANNOT_BE_SAID
-        gap = _why_no_ranking(scope).removesuffix(".")
-    else:
-        verdict = named_verdict(lead)
-        absent = [name for name in lead.pair.names if name not in scope.scores]
-        if absent and not is_mean_of_models:  # "This model" would be wrong for a mean of models.
-            gap = f"this model lacks {join_titles(absent)}"
-        else:
-            gap = gap_text(lead)  # If the gap is undefined, this text gives the reason.
-    # Sentences that state the results in full, and shell commands that continue truncated answers.
-    sentences, commands = findings(scope, analysis)
-    # `is_listed` says whether the first screen's list of verdicts has a line for this scope.
-    if is_mean_of_models:
-        # A mean is listed only if it has a verdict. `reason` is set if the verdict is undefined.
-        is_listed = lead is not None and not lead.result.reason
-    else:
-        is_listed = len(analysis.layout.by_model) <= MOST_LISTED
+        gap_or_reason = _why_no_ranking(scope).removesuffix(".")  # A phrase, like any other gap.
+    finding_sentences, shell_commands = findings(scope, analysis)
     return Headline(
         scope_name=scope.name,
         entry_id=page_anchor(scope, analysis),
         is_mean_of_models=is_mean_of_models,
-        is_listed=is_listed,
+        is_listed=_is_in_verdict_list(scope, analysis, main_comparison),
         verdict=verdict,
-        gap=gap,
-        key_questions=questions,
-        findings=sentences,
-        commands=commands,
+        gap=gap_or_reason,
+        key_questions=key_questions,
+        findings=finding_sentences,
+        commands=shell_commands,
     )
+
+
+def _gap_or_reason(comparison: ScoreComparison, scope: Scope, *, is_mean_of_models: bool) -> str:
+    """Return a phrase with the comparison's gap, or with the reason why there is no gap."""
+    absent_scores = [name for name in comparison.pair.names if name not in scope.scores]
+    is_one_model = not is_mean_of_models
+    if absent_scores and is_one_model:
+        return f"this model lacks {join_titles(absent_scores)}"
+    return gap_text(comparison)
+
+
+def _is_in_verdict_list(
+    scope: Scope, analysis: Analysis, main_comparison: ScoreComparison | None
+) -> bool:
+    """Return whether a scope gets a line in the first screen's list of verdicts."""
+    if scope in analysis.layout.across_models:
+        return main_comparison is not None and _is_verdict_defined(main_comparison)
+    return len(analysis.layout.by_model) <= _MOST_LISTED_SCOPES
+
+
+def _is_verdict_defined(comparison: ScoreComparison) -> bool:
+    why_undefined = comparison.result.reason
+    return why_undefined is None
 
 
 def _why_no_ranking(scope: Scope) -> str:
     """Return a sentence that says why no score can be ranked in this scope."""
     if scope.lacks_many_answers:
         return f"{describe_lacking_answers(scope.cells)}."
-    if scope.rankable_scores:  # There are scores besides length, but none has an AUROC.
-        # `why_set_apart` is the reason why a task is left out of the mean over tasks, or None.
-        return f"AUROC is undefined: {scope.why_set_apart or 'no score covers these answers'}."
-    if scope.constant_scores:
+    has_scores_to_rank = bool(scope.rankable_scores)
+    if has_scores_to_rank:  # Their AUROCs must all be undefined.
+        why_left_out_of_mean = scope.why_set_apart
+        return f"AUROC is undefined: {why_left_out_of_mean or 'no score covers these answers'}."
+    if scope.constant_scores:  # A score with the same value for every answer is not ranked.
         return (
             "Length is the only score here, apart from constant ones: "
             f"{join_titles(scope.constant_scores)}."
         )
-    if len({cell.model for cell in scope.cells}) > 1:
+    models = {cell.model for cell in scope.cells}
+    if len(models) > 1:
         return "Length is the only score that all models have."
     return "Length is the only score here."
 
 
-def _best_score_question(ranking: ScoreRanking, n_scored: int) -> KeyQuestion:
-    """Name the best score, and add any caveats.
-
-    No score is called the best if it may be no better than chance, or if there are too few wrong
-    or right answers for a verdict.
+def _best_score_question(scope: Scope, ranking: ScoreRanking | None) -> KeyQuestion:
+    """Name the best score and add any caveats, or say why no score can be called the best.
 
     Args:
-        ranking: The scores, best first. They were ranked on only those answers that have a value
-            for every ranked score.
-        n_scored: The number of scored answers, including those that the ranking left out.
+        scope: The scope with all of its answers.
+        ranking: The ranking of the scope's scores, or None if no score can be ranked. Length and
+            fitted scores are never ranked.
     """
-    ranked_scope = ranking.against_length.scope  # Only the answers that the ranking used.
-    metric = ranking.metric
-    best_name, *other_names = ranking.ranked
-    why_too_few = why_too_few_for_verdict(ranked_scope.cells, [best_name])
+    if not ranking:
+        return KeyQuestion(_WHICH_IS_BEST, CANNOT_BE_SAID, [_why_no_ranking(scope)])
+    ranked_scope = _ranked_scope(ranking)
+    best_name = ranking.ranked[0]
+    why_too_few = why_too_few_for_verdict(ranked_scope.cells, scores=[best_name])
     if why_too_few:
-        return KeyQuestion(
-            BEST_QUESTION, CANNOT_BE_SAID, [f"There are too few answers: {why_too_few}."]
-        )
-    best = ranked_scope.estimate(best_name, metric)
-    if beats_chance(best, n_tried=len(ranking.ranked)):
-        short_answer = score_title(best_name)
-        sentences = [
-            f"Its {metric_title(metric)} is {format_with_interval(best)}, where 50 is chance."
-        ]
+        explanation = f"There are too few answers: {why_too_few}."
+        return KeyQuestion(_WHICH_IS_BEST, CANNOT_BE_SAID, [explanation])
+
+    best_auroc = ranked_scope.estimate(best_name, ranking.metric)
+    auroc_title = metric_title(ranking.metric)  # The raw or the length-controlled AUROC.
+    auroc_text = format_with_interval(best_auroc)
+    n_ranked = len(ranking.ranked)
+    if beats_chance(best_auroc, n_tried=n_ranked):
+        conclusion = score_title(best_name)
+        sentences = [f"Its {auroc_title} is {auroc_text}, where 50 is chance."]
     else:
-        short_answer = "None is clearly better than chance"
+        conclusion = "None is clearly better than chance"
         sentences = [
-            f"{score_title(best_name)} has the highest {metric_title(metric)}, "
-            f"{format_with_interval(best)}, where 50 is chance."
+            f"{score_title(best_name)} has the highest {auroc_title}, {auroc_text}, "
+            "where 50 is chance."
         ]
-        # The interval can lie above chance although `beats_chance` is false, because that test
-        # also corrects for the number of scores that were tried.
-        if best.low > 0.5:
-            sentences.append(f"The highest of {len(ranking.ranked)} scores can reach that by luck.")
-    within_interval = [
-        name for name in other_names if ranked_scope.estimate(name, metric).value >= best.low
+        # The interval can still lie above chance, because only `beats_chance` corrects for the
+        # number of scores that were tried.
+        if best_auroc.low > _CHANCE_AUROC:
+            sentences.append(f"The highest of {n_ranked} scores can reach that by luck.")
+    sentences += _describe_runners_up(ranking, best_auroc)
+    sentences += _describe_ranking_caveats(ranking, scope)
+    sentences += _describe_better_fitted_score(ranking, best_auroc)
+    return KeyQuestion(_WHICH_IS_BEST, conclusion, sentences)
+
+
+def _ranked_scope(ranking: ScoreRanking) -> Scope:
+    """Return the ranking's scope, reduced to the answers that have every ranked score."""
+    return ranking.against_length.scope
+
+
+def _describe_runners_up(ranking: ScoreRanking, best_auroc: Estimate) -> list[str]:
+    """Return a sentence on the scores whose AUROC lies in the best score's interval, if any."""
+    scope = _ranked_scope(ranking)
+    runners_up = [
+        name
+        for name in ranking.ranked[1:]
+        if scope.estimate(name, ranking.metric).value >= best_auroc.low
     ]
-    if len(within_interval) == 1:
-        sentences.append(f"{score_title(within_interval[0])} is within that interval.")
-    elif within_interval:
-        runner_up = score_title(within_interval[0])
-        others = counted(len(within_interval) - 1, "other")
-        sentences.append(f"{runner_up} and {others} are within that interval.")
-    # Another score may be the best if, say, truncated answers count as wrong. `best_by_way` lists
-    # only the ways of counting that change the winner.
-    for way, winner in ranking.best_by_way.items():
-        sentences.append(
-            f"Counting {describe_way(way, ranked_scope)}, {score_title(winner)} comes first."
-        )
-    if ranked_scope.n_scored < n_scored:
+    if not runners_up:
+        return []
+    second_best = score_title(runners_up[0])
+    if len(runners_up) == 1:
+        return [f"{second_best} is within that interval."]
+    others = counted(len(runners_up) - 1, "other")
+    return [f"{second_best} and {others} are within that interval."]
+
+
+def _describe_ranking_caveats(ranking: ScoreRanking, full_scope: Scope) -> list[str]:
+    """Return sentences on the answers and the scores that the ranking leaves out."""
+    ranked_scope = _ranked_scope(ranking)
+    # These are the ways in which another score wins, as when truncated answers count as wrong.
+    sentences = [
+        f"Counting {describe_way(way, ranked_scope)}, {score_title(other_winner)} comes first."
+        for way, other_winner in ranking.best_by_way.items()
+    ]
+    if ranked_scope.n_scored < full_scope.n_scored:
         sentences.append(
             f"All are compared on the {ranked_scope.n_scored:,} answers that have each score."
         )
-    if ranking.sparse_scores:  # These scores have a value for too few answers to be ranked.
+    if ranking.sparse_scores:
         sentences.append(
             f"Too many answers lack {join_titles(ranking.sparse_scores)} to rank it here."
         )
-    # Fitted scores are not ranked, because they need graded answers to train on. The best of them
-    # is still mentioned if its metric exceeds that of the best ranked score.
-    better_fitted = _fitted_scores_above(best.value, ranked_scope, metric)
-    if better_fitted:
-        best_fitted = max(better_fitted, key=lambda name: better_fitted[name])
-        value = percent(better_fitted[best_fitted])
-        sentences.append(
-            f"{score_title(best_fitted)} reaches {value}, but must be trained on graded answers."
-        )
-    return KeyQuestion(BEST_QUESTION, short_answer, sentences)
+    return sentences
 
 
-def _fitted_scores_above(threshold: float, scope: Scope, metric: str) -> dict[str, float]:
-    """Return the metric of each fitted score that covers all cells and exceeds `threshold`."""
-    values = {}
+def _describe_better_fitted_score(ranking: ScoreRanking, best_auroc: Estimate) -> list[str]:
+    """Return a sentence on the best fitted score, if its AUROC exceeds the best ranked score's."""
+    scope = _ranked_scope(ranking)
+    higher_aurocs = {}
     for name in fitted_names(scope.cells):
-        estimate = scope.estimate(name, metric)
-        covers_all_cells = estimate.n_cells == len(scope.cells)
-        if covers_all_cells and estimate.value > threshold:
-            values[name] = estimate.value
-    return values
+        auroc = scope.estimate(name, ranking.metric)
+        is_mean_over_all_cells = auroc.n_cells == len(scope.cells)
+        if is_mean_over_all_cells and auroc.value > best_auroc.value:
+            higher_aurocs[name] = auroc.value
+    if not higher_aurocs:
+        return []
+    best_fitted = max(higher_aurocs, key=lambda name: higher_aurocs[name])
+    auroc_text = percent(higher_aurocs[best_fitted])
+    return [
+        f"{score_title(best_fitted)} reaches {auroc_text}, but must be trained on graded answers."
+    ]
 
 
 def _questions_about_length(
-    scope: Scope, analysis: Analysis, lead: ScoreComparison | None
+    scope: Scope, analysis: Analysis, main_comparison: ScoreComparison | None
 ) -> list[KeyQuestion]:
-    """Ask whether U-Lens beats length, and whether the best score does."""
-    questions = []
-    ulens_comparison = analysis.against_length.get(scope)  # None if the scope lacks U-Lens.
-    is_answered_by_lead = ulens_comparison is lead
-    if ulens_comparison and not is_answered_by_lead:
-        questions.append(_beats_length_question(ulens_comparison))
-
+    """Return up to two questions: whether U-Lens beats length, and whether the best score does."""
+    ulens_vs_length = analysis.against_length.get(scope)  # None if the scope has no U-Lens.
     ranking = analysis.rankings[scope]
-    if ranking:
-        # If U-Lens ranks first, the ranking holds the same comparison as above, unless it used only
-        # some of the answers. U-Lens then gets a separate question about those answers.
-        is_same_comparison = ranking.against_length is ulens_comparison
-        if not is_same_comparison:
-            questions.append(_beats_length_question(ranking.against_length))
+    best_vs_length = ranking.against_length if ranking else None
+
+    questions = []
+    # If this is the main comparison, the headline's verdict already answers the question.
+    if ulens_vs_length and ulens_vs_length is not main_comparison:
+        questions.append(_beats_length_question(ulens_vs_length))
+    # The two comparisons are one object if U-Lens ranks first and the ranking used all answers. In
+    # every other case the best score gets a question, even if it is in the main comparison.
+    if best_vs_length and best_vs_length is not ulens_vs_length:
+        questions.append(_beats_length_question(best_vs_length))
     return questions
 
 
 def _beats_length_question(comparison: ScoreComparison) -> KeyQuestion:
-    """Say whether a score has a higher AUROC than length, given their comparison.
+    """Say whether a score beats length.
 
-    The comparison always uses the raw AUROC, whichever metric the ranking used. Length control
-    would push length's own AUROC towards chance.
+    Args:
+        comparison: The score's raw AUROC against length's, in that order.
     """
     scope = comparison.scope
     name = comparison.pair.first
     auroc = percent(scope.estimate(name, "auroc").value)
     length_auroc = percent(scope.estimate("length", "auroc").value)
     sentences = [f"Its AUROC is {auroc}, and Length alone has {length_auroc}."]
-    if comparison.depends_on:  # The verdict changes if, say, the truncated answers are counted.
+
+    verdict_depends_on_way = bool(comparison.depends_on)
+    if verdict_depends_on_way:
         sentences.append(describe_gap_change(comparison))
-    elif comparison.result.reason is None:  # The verdict is defined.
+    elif _is_verdict_defined(comparison):
         sentences.append(f"The gap is {gap_text(comparison)}.")
-    balanced = scope.estimate(name, "auroc_bal")
-    if not math.isnan(balanced.value):
+
+    # The balanced AUROC is extra information, and plays no part in the verdict.
+    balanced_auroc = scope.estimate(name, "auroc_bal")
+    if not math.isnan(balanced_auroc.value):
         sentences.append(
             "With the effect of length removed, its balanced AUROC is "
-            f"{format_with_interval(balanced)}."
+            f"{format_with_interval(balanced_auroc)}."
         )
     question = f"Does {score_title(name)} beat length?"
     return KeyQuestion(question, short_verdict(comparison), sentences)
