@@ -161,7 +161,7 @@ def _last_stated_letter(text: str, item_letters: str) -> str | None:
         statement.cue_start: statement.letter
         for statement in letters_after(STATEMENT_CUE, text, item_letters)
     }
-    last_letter = None
+    last_letter: str | None = None
     for cue in STATEMENT_CUE.finditer(text):
         if last_letter and _is_hypothetical(text, cue):
             continue
