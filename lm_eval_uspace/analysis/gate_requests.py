@@ -279,6 +279,13 @@ def align_with_live(labelled: RequestValues, settings: RunSettings) -> dict[str,
         has_own_key = name in RequestSettings.model_fields  # True for "top_p", but not "top_k".
         if has_own_key:
             values.pop(RequestSettings.key(name), None)
+        elif has_whole_requests:
+            # The setting is among the further fields. A live request may also leave it out.
+            without_setting = [
+                {key: value for key, value in fields.items() if key != name}
+                for fields in values[_FURTHER_FIELDS]
+            ]
+            values[_FURTHER_FIELDS] = _union([values[_FURTHER_FIELDS], without_setting])
     return values
 
 

@@ -12,6 +12,7 @@ from sources.test_server import THOUGHT, ask, served
 from stub_server import Stub, completion, entry
 
 from lm_eval_uspace import UspaceError, load_model, load_runs, score
+from lm_eval_uspace.analysis.gate_conditions import GateConditions
 from lm_eval_uspace.cli import main
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.server import ServerSource
@@ -396,3 +397,17 @@ def test_a_probe_that_a_filter_blocks_shows_nothing_of_the_scale():
     with Stub(scaled, probed) as stub:
         reply = load_model(base_url=stub.url, model="m").ask("Where?", temperature=0.5)
     assert reply.scores.keys() == {"length"}
+
+
+def test_a_gate_does_not_ask_for_a_top_k_that_the_server_refused(tmp_path):
+    def answer(body):
+        return (400, {"error": "unknown field"}) if "top_k" in body else completion()
+
+    with like(answer) as stub:
+        ask(stub, tmp_path, gen_kwargs="temperature=0.7,top_k=20")
+    assert "top_k" in generation(tmp_path).servers_own
+    conditions = GateConditions(settings=load_runs(tmp_path)[0].settings.to_json())
+    sent = stub.bodies[-1]
+    assert "top_k" not in sent
+    assert conditions.why_not_request(sent) is None
+    assert "temperature" in conditions.why_not_request(sent | {"temperature": 0.2})
