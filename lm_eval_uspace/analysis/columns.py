@@ -14,7 +14,7 @@ TRUNCATED = "truncated"
 FAILURE_STATUSES = tuple(status for status in STATUSES if status != SCORED)
 """The statuses of an answer in which the model failed, such as `truncated` or `no_marker`."""
 FINISHED_STATUSES = (SCORED, UNGRADED)
-"""The statuses of a complete answer: `scored` with a verdict, and `ungraded` without one."""
+"""The statuses of an answer that neither failed nor is missing. `ungraded` has no verdict."""
 ALL_STATUSES = (*STATUSES, UNGRADED, MISSING)  # `MISSING` means that no answer has arrived.
 
 # The columns of `AnswerTable.rows`. There is also a column for each score: see `score_column`.
@@ -27,11 +27,12 @@ MATCHED_ID = "matched_id"
 QUESTION = "question"
 """A key for the question's content, such as its hash. Empty if the question is not known."""
 STATUS = "status"
+"""The status after grading. In this column, `scored` means that the answer has a verdict."""
 LIVE_STATUS = "live_status"
 """The status before grading, which is all that a deployed gate can see.
 
-For example, a complete answer in which the rule finds no prediction has the `STATUS` `no_answer`,
-but the `LIVE_STATUS` `scored`.
+In this column, `scored` means only that the model finished its answer. If the grading rule then
+finds no prediction in that answer, `STATUS` is `no_answer` while this column stays `scored`.
 """
 WHY_UNGRADED = "why_ungraded"
 """Why an `ungraded` answer has no verdict, such as a missing label. Empty for other answers."""

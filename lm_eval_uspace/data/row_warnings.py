@@ -5,8 +5,8 @@ user can fix the file without losing work. A row with a warning is still used. T
 kinds of warning: signs that saving the file damaged a value, rows that are read in a special way,
 and golds that the grading rules will handle badly.
 
-The messages use the words of the user's file: "the answer" is the gold, and a "reply" is the
-model's answer.
+The messages call the gold "the answer", as the user's file does. In this module, what the model
+writes is therefore called a "reply".
 """
 
 import logging
@@ -69,7 +69,7 @@ _SAVED_DATE = re.compile(
 _WORKED_SOLUTION = re.compile(r"#### |<<.*=.*>>")
 # A semicolon, or a comma that is not part of a number such as 1,000.
 _LIST_SEPARATOR = re.compile(r";|,\D")
-# A gold of more words than this is too long for an answer to match it. The limit is arbitrary.
+# A gold of more words than this is too long for a reply to match it. The limit is arbitrary.
 _MOST_GOLD_WORDS = 30
 _MOST_LINES_IN_WARNING = 10
 
@@ -98,7 +98,7 @@ def _reading_remarks(questions: QuestionTable, row: Row, item: Item) -> Iterator
     """Yield a message for each way in which our reading of a row may surprise the user."""
     if questions.passage_column and not row.values[questions.passage_column]:
         yield "the passage is blank, so the question is asked without one"
-    # A row with no `kind` becomes "math" in only one case: its answer ends in "####" and a number.
+    # A row with no `kind` becomes "math" in only one case: its gold ends in "####" and a number.
     is_inferred_maths = item.kind == "math" and not row.values.get("kind")
     if is_inferred_maths:
         yield "the answer looks like a worked solution. Only what follows #### is graded, as maths"
@@ -108,8 +108,8 @@ def _saving_problems(table: Table, row: Row, item: Item) -> Iterator[str]:
     """Yield a message for each sign that the program which saved the file changed a value."""
     if table.file_format == "json" and _has_lost_latex(row):
         yield "LaTeX such as \\neq or \\tan reads as a line break or tab. Double each backslash"
-    answer_texts = (item.gold, *item.aliases, *item.options)
-    if any(_looks_like_date(text, table.file_format) for text in answer_texts):
+    golds_and_options = (item.gold, *item.aliases, *item.options)
+    if any(_looks_like_date(text, table.file_format) for text in golds_and_options):
         yield (
             "an answer or option is a date or time. If a spreadsheet converted it from a value "
             "such as 1/2, format the column as text and type it again"
@@ -167,7 +167,7 @@ def _gold_problem(row: Row, item: Item) -> str | None:
             "answers, keep one and move the others to `aliases`"
         )
     # `paper_form` removes punctuation and articles, as the paper's rule does. So "The" becomes "",
-    # which every answer contains.
+    # which every reply contains.
     if not all(phrases.paper_form(gold) for gold in (item.gold, *item.aliases)):
         return (
             "an answer or alias is only punctuation or an article. The paper rule will call every "

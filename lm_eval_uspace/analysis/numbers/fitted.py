@@ -124,7 +124,8 @@ def with_fitted_scores(table: AnswerTable, chosen: Sequence[str] | None = None) 
     for target, cell_values in in_parallel("Fitting", fits).items():
         # `cell_values` is empty if there were too few labels for the fit.
         for cell, values in zip(target.cells, cell_values, strict=False):
-            if target.score not in cell.scores:  # The input may have a `_transfer` score already.
+            # `_planned_fits` does not check for an existing `_transfer` score, so keep it here.
+            if target.score not in cell.scores:
                 new_scores[cell][target.score] = values
     return _with_aligned_columns(table.with_scores(new_scores, fitted=True))
 
@@ -277,10 +278,10 @@ def _fitted_together(cells: Sequence[ScoredCell]) -> list[list[ScoredCell]]:
 def _with_aligned_columns(table: AnswerTable) -> AnswerTable:
     """Add the columns from which the report computes the metrics of a weak cross-fitted score.
 
-    Each fold is scored by a different fit, so a whole fold's values can be shifted up or down. The
-    shifts are negligible if a score is clearly better than chance. Otherwise the score is *weak*,
-    and the shifts can push its AUROC well below 0.5. So it is measured on *aligned* values: its
-    logits minus the shifts. The raw and the length-controlled metrics have separate columns.
+    If one fold has many of the wrong answers, the other folds have few. The fit on those folds then
+    gives low values to the very fold in which errors are common, which lowers the AUROC. This bias
+    matters only if the score is *weak*, that is, not clearly better than chance. The new columns
+    hold such a score's *aligned* values: its logits, minus the differences between the folds.
     """
     aligned: dict[ScoredCell, dict[str, Floats]] = {cell: {} for cell in table.cells}
     for cells in _fitted_together(_non_empty(table.cells)):
@@ -339,7 +340,7 @@ def _fit_on_others(
     A question that also occurs in the target cells is left out of the training data.
     """
     others = [cell for cell in all_cells if cell not in targets]
-    # Each row gets a name for its question. The same question has the same name in every task.
+    # `questions[cell]` names each row's question. A question has the same name in every task.
     questions = question_names(all_cells)
     target_questions = {name for cell in targets for name in questions[cell]}
     is_other_question = [

@@ -102,8 +102,8 @@ def read_inputs(
         inputs: At least one path or DataFrame.
         options: How to read them.
         same_tasks: The values of `--same-task`. `A=B` renames task B to A.
-        controls: The columns that `--control` names. They are read even if their values look like
-            row numbers or verdicts, as are the columns that `--confidence` names.
+        controls: The columns that `--control` names. A score table's column is normally skipped if
+            it looks like row numbers or a copy of the verdicts, but these columns are not.
         gate_rules: If a stored gate is being applied, the grading rules with which it was made.
             These rules rank below `--grading`, but above the rules that the runs recorded.
     """
@@ -331,8 +331,8 @@ def _check_confidences_exist(cells: list[RawCell], confidences: frozenset[str]) 
 def _warn_of_unsettled_labels(verdict_store: VerdictStore, notes: list[str]) -> None:
     """Tell the user, in the terminal and in the notes, about labels that cannot be used.
 
-    An *unsettled* label comes from an earlier release, which did not store the conversation or
-    instruction that the label was given for.
+    An *unsettled* label is one that an earlier release stored with too little detail to tell which
+    answer it belongs to.
     """
     verdict_store.labels.warn_of_unsettled()
     if note := verdict_store.labels.describe_unsettled():
@@ -390,18 +390,18 @@ def _parse_same_task(option_value: str, tasks: list[str]) -> tuple[str, str]:
 def _with_task_name(cell: RawCell, new_task: str) -> RawCell:
     """Return a copy of the cell that belongs to another task.
 
-    The column `QUESTION` holds a key for each question, usually its text or a hash. A key that is
-    unique only within its task starts with the task's name, and is renamed too: "old_task 17"
-    becomes "new_task 17".
+    The column `QUESTION` holds a key for each question, usually its text or a hash. If a question
+    is blank, or so short that it may be an id, its key starts with the task's name. That prefix is
+    renamed too: "old_task 17" becomes "new_task 17".
     """
     old_task = cell.info.task
     keys = []
     for key in cell.rows[columns.QUESTION]:
         if cell.info.question_form == "text":
-            # In a task "translate", the text "translate this into French" only seems to have the
-            # prefix. `has_task_prefix` rejects it, since the rest is too long for an id.
+            # A question's text can start with the task's name by chance, as "translate this into
+            # French" does in a task "translate". `has_task_prefix` rejects such a long key.
             has_prefix = has_task_prefix(key, old_task)
-        else:
+        else:  # A hash never starts with the task's name and a space.
             has_prefix = key.startswith(f"{old_task} ")
         keys.append(key.replace(old_task, new_task, 1) if has_prefix else key)
     rows = cell.rows.assign(**{columns.QUESTION: columns.text_column(keys)})

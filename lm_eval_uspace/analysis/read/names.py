@@ -88,8 +88,10 @@ def _differ_only_by_task(groups: Sequence[list[RawCell]]) -> bool:
         seen_tasks |= tasks
     # Unlike built-in tasks, `uspace_` tasks all share one run's settings. So if two variants both
     # have such a task, the difference is the user's choice of options or wording.
-    has_our_task = [any(not cell.items.is_builtin for cell in cells) for cells in stored]
-    if sum(has_our_task) > 1:
+    n_variants_with_our_task = sum(
+        any(not cell.items.is_builtin for cell in cells) for cells in stored
+    )
+    if n_variants_with_our_task > 1:
         return False
     run_settings = [cells[0].run.settings for cells in stored]  # Equal within each group.
     # `engine` describes the source. A run that ranks options by log-likelihood and generates no
@@ -178,9 +180,9 @@ def _is_related(first: Version, second: Version) -> bool:
     # `file()` is the empty `Path()` for a task such as gsm8k, which reads no file of the user's.
     # All versions of such a task are related.
     has_no_file = Path() in (first_files | second_files)
-    # Older releases stored only the file's name, which two different files can share.
-    share_a_path = any(file.is_absolute() for file in first_files & second_files)
-    if has_no_file or share_a_path:
+    # Only an absolute path identifies a file. Older releases stored a bare name such as `quiz.csv`.
+    share_an_absolute_path = any(file.is_absolute() for file in first_files & second_files)
+    if has_no_file or share_an_absolute_path:
         return True
     first_questions, second_questions = _question_keys(first), _question_keys(second)
     # They must share over half of the larger version's questions. Half of the smaller version is
@@ -190,9 +192,9 @@ def _is_related(first: Version, second: Version) -> bool:
 
 
 def _question_keys(version: Version) -> set[str]:
-    """Return a text that identifies each of the version's questions, normally its hash."""
-    keys = {question for cell in version for question in cell.rows[columns.QUESTION]}
-    return keys - {""}  # The row of a request that broke off has no question.
+    """Return the keys of the version's questions. Equal questions have equal keys."""
+    keys = {key for cell in version for key in cell.rows[columns.QUESTION]}
+    return keys - {""}  # The row of a request that broke off has an empty key.
 
 
 def _short_paths(files: list[Path]) -> list[str]:

@@ -34,8 +34,8 @@ _SLACK_WORDS = 8
 _MAX_PARTIAL_CHARACTER_BYTES = 3
 # We assume that no server has a smaller window than this.
 _SMALLEST_WINDOW = 256
-# Default context lengths are powers of two, from this one up.
-_SMALLEST_DEFAULT_WINDOW = 2048
+# A *usual window* is one that some server may have by default: a power of two, from this one up.
+_SMALLEST_USUAL_WINDOW = 2048
 # Ordinary text has fewer characters for each token than this.
 _MAX_CHARACTERS_PER_TOKEN = 4.5
 # Newer Ollama cuts a prompt that does not fit to half the window, plus this many tokens: 2, or 3 if
@@ -94,9 +94,10 @@ def check_token_count(raw: RawCompletion, pieces: list[str] | None) -> TokenCoun
         has_room_for_both = len(listed_text) >= len(thinking) + len(answer)
         omits_thinking = thinking not in listed_text or not has_room_for_both
     elif raw.usage_thinking_tokens:  # The server counts tokens of thinking, but hides their text.
-        # Equal texts are not enough, since `_normalise` erases thinking that is all in Chinese,
-        # for example. So the count must confirm that tokens are missing.
-        omits_thinking = listed_text == answer and has_unlisted_tokens
+        seems_to_list_only_answer = listed_text == answer
+        # The list may still hold thinking that `_normalise` has erased, such as Chinese text. So
+        # the count must confirm that tokens are missing.
+        omits_thinking = seems_to_list_only_answer and has_unlisted_tokens
     else:
         omits_thinking = False
     if omits_thinking:
@@ -213,7 +214,7 @@ def why_context_dropped(
 
 
 def _fills_a_usual_window(tokens: int) -> bool:
-    """Return whether `tokens` is a default window, such as 4096. One token fewer is tolerated."""
+    """Return whether `tokens` is a usual window or one token less, such as 4096 or 4095."""
     return _is_usual_window(tokens) or _is_usual_window(tokens + 1)
 
 
@@ -222,14 +223,14 @@ def _is_half_a_window(tokens: int, window: int | None) -> bool:
     halves = [tokens - extra for extra in _TOKENS_OVER_HALF]
     if window:
         return window // 2 in halves
-    # Ollama's default windows are 4096 or larger, so their halves are usual windows too.
+    # Assume one of Ollama's default windows, such as 4096. Its half, 2048, is also a usual window.
     return any(map(_is_usual_window, halves))
 
 
 def _is_usual_window(tokens: int) -> bool:
     """Return whether `tokens` could be some server's default window: 2048, 4096, and so on."""
     is_power_of_two = tokens.bit_count() == 1
-    return is_power_of_two and tokens >= _SMALLEST_DEFAULT_WINDOW
+    return is_power_of_two and tokens >= _SMALLEST_USUAL_WINDOW
 
 
 def window_from_half(tokens: int) -> int:
