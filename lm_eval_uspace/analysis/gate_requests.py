@@ -285,7 +285,7 @@ def align_with_live(labelled: RequestValues, settings: RunSettings) -> dict[str,
                 {key: value for key, value in fields.items() if key != name}
                 for fields in values[_FURTHER_FIELDS]
             ]
-            values[_FURTHER_FIELDS] = _union([values[_FURTHER_FIELDS], without_setting])
+            values[_FURTHER_FIELDS] = [*values[_FURTHER_FIELDS], *without_setting]
     return values
 
 

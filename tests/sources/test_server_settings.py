@@ -406,7 +406,8 @@ def test_a_gate_does_not_ask_for_a_top_k_that_the_server_refused(tmp_path):
     with like(answer) as stub:
         ask(stub, tmp_path, gen_kwargs="temperature=0.7,top_k=20")
     assert "top_k" in generation(tmp_path).servers_own
-    conditions = GateConditions(settings=load_runs(tmp_path)[0].settings.to_json())
+    settings = load_runs(tmp_path)[0].settings.to_json()
+    conditions = GateConditions(model="m", settings=settings, tasks=[], labels="", wordings=[])
     sent = stub.bodies[-1]
     assert "top_k" not in sent
     assert conditions.why_not_request(sent) is None
