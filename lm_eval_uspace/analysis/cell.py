@@ -349,7 +349,7 @@ class ScoredCell:
         return self.status == columns.TRUNCATED
 
     @cached_property
-    def task_judged_failures(self) -> Bools:
+    def task_graded_failures(self) -> Bools:
         """The failed answers, such as truncated ones, that a built-in task graded anyway."""
         return self.failed & self.rows[columns.FAILED_BUT_GRADED].to_numpy()
 

@@ -317,11 +317,11 @@ def _without_forced(cells: list[ScoredCell]) -> list[ScoredCell]:
 
 def _with_task_verdicts(cells: list[ScoredCell]) -> list[ScoredCell]:
     """Treat a failed answer, such as a truncated one, as scored if a built-in task graded it."""
-    if not any(cell.task_judged_failures.any() for cell in cells):
+    if not any(cell.task_graded_failures.any() for cell in cells):
         return []
     selected = []
     for cell in cells:
         # The column `COUNTS_AS` holds each answer's class. Set it to `SCORED` for those answers.
-        classes = cell.rows[columns.COUNTS_AS].mask(cell.task_judged_failures, counting.SCORED)
+        classes = cell.rows[columns.COUNTS_AS].mask(cell.task_graded_failures, counting.SCORED)
         selected.append(cell.with_rows(cell.rows.assign(**{columns.COUNTS_AS: classes})))
     return selected

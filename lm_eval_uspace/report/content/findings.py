@@ -175,7 +175,7 @@ def _with_truncated_sentences(scope: Scope) -> Iterator[str]:
 
     For simplicity, the sentence calls all failed answers "truncated".
     """
-    if not any(cell.task_judged_failures.any() for cell in scope.cells):
+    if not any(cell.task_graded_failures.any() for cell in scope.cells):
         return
     n_answers = scope.estimate("length", AUROC_ALL).n
     aurocs = {}

@@ -222,7 +222,7 @@ def all_answers_title(cells: list[ScoredCell]) -> str:
 
     A failed answer, such as a truncated one, counts as wrong unless a built-in task graded it.
     """
-    task_graded_failed_answers = any(cell.task_judged_failures.any() for cell in cells)
+    task_graded_failed_answers = any(cell.task_graded_failures.any() for cell in cells)
     return "All answers" if task_graded_failed_answers else "Unscored as wrong"
 
 

@@ -77,7 +77,7 @@ def _how_failures_count(cells: Sequence[ScoredCell]) -> str:
     """Say how the model's failures count: as wrong, unless a built-in task has graded them."""
     n_failed = sum(int(cell.failed.sum()) for cell in cells)
     # A built-in task's metric may grade a failed answer, such as a truncated one, like any other.
-    n_graded = sum(int(cell.task_judged_failures.sum()) for cell in cells)
+    n_graded = sum(int(cell.task_graded_failures.sum()) for cell in cells)
     if not n_graded:
         return "as wrong"
     if n_graded == n_failed:
