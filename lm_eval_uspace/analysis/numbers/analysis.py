@@ -19,7 +19,7 @@ from lm_eval_uspace.analysis.numbers.cascade_plan import plan_cascade
 from lm_eval_uspace.analysis.numbers.comparisons import (
     ScoreComparison,
     compare_scopes,
-    lens_against_length,
+    compare_ulens_with_length,
 )
 from lm_eval_uspace.analysis.numbers.controls import (
     ENTROPY,
@@ -169,7 +169,7 @@ class Analysis:
     def against_length(self) -> dict[Scope, ScoreComparison]:
         """The comparison of U-Lens with answer length, in each main scope that has U-Lens."""
         # Where `self.comparisons` already has this comparison, it is reused.
-        return lens_against_length(self.layout.main, self.comparisons)
+        return compare_ulens_with_length(self.layout.main, self.comparisons)
 
     @cached_property
     def lens_comparisons(self) -> list[ScoreComparison]:

@@ -97,7 +97,7 @@ def compare_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreC
     return _check_other_ways(comparisons, resamplers, resamples)
 
 
-def lens_against_length(
+def compare_ulens_with_length(
     scopes: list[Scope], planned: Sequence[ScoreComparison] = ()
 ) -> dict[Scope, ScoreComparison]:
     """Compare U-Lens with answer length, in each scope that has U-Lens.

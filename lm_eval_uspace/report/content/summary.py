@@ -7,7 +7,7 @@ the comparison between U-Lens and length.
 import numpy as np
 
 from lm_eval_uspace.analysis.cell import describe_lacking_answers
-from lm_eval_uspace.analysis.numbers.comparisons import lens_against_length
+from lm_eval_uspace.analysis.numbers.comparisons import compare_ulens_with_length
 from lm_eval_uspace.analysis.numbers.estimates import average
 from lm_eval_uspace.analysis.numbers.layout import make_layout
 from lm_eval_uspace.analysis.numbers.scopes import Scope
@@ -38,7 +38,7 @@ def summary_tables(table: AnswerTable) -> list[ReportTable]:
         if all(cell.n_scored > 0 for cell in scope.cells):  # Otherwise a cell has no metrics.
             scopes.append(scope)
     scopes = scopes[:_MOST_TABLES]
-    comparisons = lens_against_length(scopes)
+    comparisons = compare_ulens_with_length(scopes)
     header = ["Score", "AUROC", "Controlled"]
     tables = []
     for scope in scopes:
