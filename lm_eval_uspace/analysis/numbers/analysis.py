@@ -18,7 +18,7 @@ from lm_eval_uspace.analysis.numbers.cascade import Cascade, measure_cascades
 from lm_eval_uspace.analysis.numbers.cascade_plan import plan_cascade
 from lm_eval_uspace.analysis.numbers.comparisons import (
     ScoreComparison,
-    compare_scopes,
+    compare_in_scopes,
     compare_ulens_with_length,
 )
 from lm_eval_uspace.analysis.numbers.controls import (
@@ -156,13 +156,15 @@ class Analysis:
         """The comparisons that `--compare` asks for, or the default ones, in each main scope."""
         if self.options.compare:
             family = _chosen_family(self.options.compare, score_names(self.cells))
-            return compare_scopes(family, self.layout.main)
+            return compare_in_scopes(family, self.layout.main)
         # In some tasks the model ranks the options by likelihood, and generates no text. These
         # tasks have different scores, so their default comparisons are chosen separately.
         comparisons = []
         for ranks_options in (False, True):
             cells = [cell for cell in self.cells if cell.info.ranks_options == ranks_options]
-            comparisons += compare_scopes(_default_family(cells), self._main_scopes(ranks_options))
+            comparisons += compare_in_scopes(
+                _default_family(cells), self._main_scopes(ranks_options)
+            )
         return comparisons
 
     @cached_property
@@ -178,7 +180,7 @@ class Analysis:
         U-Lens is A-cone times that entropy, so the difference shows what A-cone contributes.
         """
         family = lens_family(score_names(self.cells))
-        return compare_scopes(family, self._main_scopes(ranks_options=False))
+        return compare_in_scopes(family, self._main_scopes(ranks_options=False))
 
     @cached_property
     def among_random(self) -> dict[Scope, dict[str, Floats]]:

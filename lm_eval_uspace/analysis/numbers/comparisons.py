@@ -67,7 +67,7 @@ class _Recheck(NamedTuple):
     way: CountingWay
 
 
-def compare_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreComparison]:
+def compare_in_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreComparison]:
     """Compare each pair of scores in each scope. All scopes must belong to the same report.
 
     A *family* is a list of pairs whose confidence intervals share one Bonferroni correction.
@@ -111,7 +111,7 @@ def compare_ulens_with_length(
     by_scope = {comparison.scope: comparison for comparison in planned if comparison.pair == pair}
     family = ComparisonFamily("default", [pair], about="", n_corrected_for=len(DEFAULT_PAIRS))
     remaining_scopes = [scope for scope in ulens_scopes if scope not in by_scope]
-    for comparison in compare_scopes(family, remaining_scopes):
+    for comparison in compare_in_scopes(family, remaining_scopes):
         by_scope[comparison.scope] = comparison
     return {scope: by_scope[scope] for scope in ulens_scopes}
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison, compare_scopes
+from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison, compare_in_scopes
 from lm_eval_uspace.analysis.numbers.estimates import Estimates, average, resample_aurocs
 from lm_eval_uspace.analysis.numbers.families import ComparisonFamily, ScorePair
 from lm_eval_uspace.analysis.numbers.scopes import Scope
@@ -160,7 +160,7 @@ def _compare_with_length(
         # A family is a group of comparisons that share one Bonferroni correction. Any ranked score
         # might have come first, so correct for `n_ranked` comparisons.
         family = ComparisonFamily(name="best", pairs=[pair], about="", n_corrected_for=n_ranked)
-        for comparison in compare_scopes(family, [order.shared for order in group]):
+        for comparison in compare_in_scopes(family, [order.shared for order in group]):
             comparisons[comparison.scope] = comparison
     return comparisons
 

@@ -19,7 +19,7 @@ from lm_eval_uspace.analysis.cell import ScoredCell, StoredAnswer
 from lm_eval_uspace.analysis.columns import WHY_UNGRADED
 from lm_eval_uspace.analysis.numbers.agreement import agreements, is_disputed, rules_of
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison, compare_scopes
+from lm_eval_uspace.analysis.numbers.comparisons import ScoreComparison, compare_in_scopes
 from lm_eval_uspace.analysis.numbers.estimates import ANSWERS
 from lm_eval_uspace.analysis.table import RunFacts
 from lm_eval_uspace.grading.grader import FIRST_METRIC_RULE, HOW_TO_LABEL, NO_BINARY_METRIC_MESSAGE
@@ -95,7 +95,7 @@ def repeat_under_other_rules(
     for rule, layout in analysis.by_rule.items():
         for regraded_scope in layout.by_model:
             if regraded_scope.name == comparison.scope.name:
-                (repeated[rule],) = compare_scopes(family, [regraded_scope])
+                (repeated[rule],) = compare_in_scopes(family, [regraded_scope])
     return repeated
 
 
