@@ -1,12 +1,12 @@
-"""Work out how lm-eval's `hf` model would prompt, sample and stop on a built-in task.
+"""Work out how `HFLM` would prompt, sample and stop on a built-in task.
 
-With `record=True`, our engine answers a built-in task in place of `hf`, and must give the same
-tokens. These functions express `hf`'s behaviour as a `Setup` and a marker. Throughout, `templated`
-says whether lm-eval applies the chat template to the task's prompts (`--apply_chat_template`).
+`HFLM` is lm-eval's own model class for local weights (`--model hf`). When our engine answers a
+built-in task in its place, it must generate the same tokens. These functions express the behaviour
+of `HFLM` as a `Setup` and a marker.
 
-A *switch* is a variable of a chat template that turns thinking on or off, like `enable_thinking`.
-`spec.requested_thinking` is the user's own `thinking` option. `spec.options.thinking` may come from
-a profile instead, and `hf` reads no profiles.
+Throughout, `spec` describes the model and the user's `--model_args`, and `templated` says whether
+lm-eval applies the chat template to the task's prompts (`--apply_chat_template`). A *switch* is a
+variable of a chat template that turns thinking on or off, such as `enable_thinking`.
 """
 
 from dataclasses import replace
@@ -27,87 +27,117 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 
 DEFAULT_BUDGET = 256
-"""The budget that `hf` uses for a task that sets none."""
+"""The budget that `HFLM` uses for a task that sets none."""
 DEFAULT_TOP_K = 50
-"""The default top-k of the transformers library, which `hf` does not override."""
+"""The default top-k of the transformers library, which `HFLM` does not override."""
+_BUILTIN_KIND = "short"
+"""The kind that we give to every item of a built-in task, whatever the form of its answer."""
+
+
+def builtin_task_formatter(spec: ModelSpec) -> ChatFormatter:
+    """Return the formatter that applies the chat template as `HFLM` does.
+
+    Only the user's own arguments can set the switch, because `HFLM` reads no profiles.
+    """
+    users_template_args = dict(spec.builtin_task_args.get("chat_template_args", {}))
+    formatter = ChatFormatter(spec.tokenizer, "template", users_template_args)
+    users_thinking_option = spec.requested_thinking
+    if users_thinking_option is None:
+        return formatter
+    # `HFLM` passes `enable_thinking` to any template, even to one that has no switch.
+    switch = thinking_switch(formatter) or "enable_thinking"
+    return with_switch(formatter, switch, on=users_thinking_option)
 
 
 def builtin_task_setup(
     spec: ModelSpec, gen_kwargs: Json, marker: ThinkingMarker | None, *, templated: bool
 ) -> Setup:
-    """Return the setup with which `hf` would answer a task that has these generation settings."""
+    """Return the setup with which `HFLM` would answer a task that has these `gen_kwargs`."""
     # This fills in `do_sample`, `until` (the stop strings) and `max_gen_toks` (the budget).
-    task_settings = normalize_gen_kwargs(gen_kwargs, DEFAULT_BUDGET)
-    sampling = _task_sampling(task_settings, spec.checkpoint_generation_config)
-    budget = task_settings["max_gen_toks"]
-    # Budgets and stop strings are keyed by the item's kind, which is "short" in any built-in task.
+    filled_kwargs = normalize_gen_kwargs(gen_kwargs, DEFAULT_BUDGET)
+    sampling = _task_sampling(filled_kwargs, spec.checkpoint_generation_config)
+    budget = filled_kwargs["max_gen_toks"]
+    # An empty stop string would match any text.
+    stop_strings = [text for text in filled_kwargs["until"] if text]
+    think_budget = filled_kwargs.get("think_budget", spec.options.think_budget)
+    # This formatter renders no prompt. It only serves to look up the white space around the marker.
+    formatter = ChatFormatter(spec.tokenizer, format="task")
     generation = GenerationSettings(
         temperature=sampling.temperature,
         top_p=sampling.top_p,
         top_k=sampling.top_k,
-        budgets={"short": budget},
-        stop_strings={"short": [text for text in task_settings["until"] if text]},
-        stop_tokens=_eos_tokens(spec),
-        **_think_budget_settings(spec, task_settings, marker),
+        budgets={_BUILTIN_KIND: budget},
+        stop_strings={_BUILTIN_KIND: stop_strings},
+        stop_tokens=_eos_token_ids(spec),
+        **think_budget_fields(think_budget, formatter, marker),
     )
-    if sampling.temperature < 0 or not 0 < sampling.top_p <= 1 or budget < 1:
-        raise UspaceError(f"The generation settings {gen_kwargs} are not valid.")
-    # For a built-in task, `template_args` only records how lm-eval makes the prompts. This includes
-    # whether the tokenizer adds a beginning-of-sequence token.
-    template_args = {"add_bos_token": spec.load_args.get("add_bos_token")}
-    if templated:
-        # lm-eval applies the template itself. We store the template's hash only for the run's
-        # fingerprint, so that a change of template starts a new run.
-        chat = builtin_task_formatter(spec)
-        template_args["chat_template"] = digest([chat.template, chat.template_args])
-    # lm-eval passes finished prompts. `form="raw"` tells our engine to tokenise them as they are.
-    return Setup(generation, form="raw", marker=marker, template_args=template_args)
+    is_top_p_valid = 0 < sampling.top_p <= 1
+    if sampling.temperature < 0 or budget < 1 or not is_top_p_valid:
+        raise UspaceError(
+            f"The generation settings {gen_kwargs} are not valid. The temperature must be 0 or "
+            "more, top_p above 0 and at most 1, and max_gen_toks 1 or more."
+        )
+    return Setup(
+        generation,
+        form="raw",  # lm-eval passes finished prompts, which our engine only tokenises.
+        marker=marker,
+        template_args=_describe_prompting(spec, templated=templated),
+    )
 
 
-def _think_budget_settings(
-    spec: ModelSpec, task_settings: Json, marker: ThinkingMarker | None
-) -> Json:
-    """Return the `think_budget` and the text that is forced when it is reached, or {} for none."""
-    think_budget = task_settings.get("think_budget", spec.options.think_budget)
-    # `think_budget_fields` looks up the white space around the marker in the tokenizer's chat
-    # template, if there is one. Unlike "template", the format "task" also works if there is none.
-    formatter = ChatFormatter(spec.tokenizer, format="task")
-    return think_budget_fields(think_budget, formatter, marker)
-
-
-def _task_sampling(task_settings: Json, checkpoint_settings: Json) -> Sampling:
+def _task_sampling(filled_kwargs: Json, checkpoint_settings: Json) -> Sampling:
     """Return the task's sampling settings, with the checkpoint's top-p and top-k as defaults.
 
-    The checkpoint's temperature is not a default, since `hf` always overrides it.
+    A task that samples must state its temperature, since `HFLM` ignores the checkpoint's.
     """
-    if not task_settings["do_sample"]:
+    if not filled_kwargs["do_sample"]:
         return Sampling(temperature=0.0, top_p=1.0, top_k=0)
-    merged = checkpoint_settings | task_settings
-    non_null_settings = {name: value for name, value in merged.items() if value is not None}
+    merged = checkpoint_settings | filled_kwargs
+    top_p, top_k = merged.get("top_p"), merged.get("top_k")
+    if top_p is None:
+        top_p = 1
+    if top_k is None:
+        top_k = DEFAULT_TOP_K
     return Sampling(
-        temperature=float(task_settings["temperature"]),
-        top_p=float(non_null_settings.get("top_p", 1)),
-        # A negative top-k means "off", which we write as 0.
-        top_k=max(0, int(non_null_settings.get("top_k", DEFAULT_TOP_K))),
+        temperature=float(filled_kwargs["temperature"]),
+        top_p=float(top_p),
+        top_k=max(0, int(top_k)),  # A negative top-k means "off", which we write as 0.
     )
 
 
-def _eos_tokens(spec: ModelSpec) -> list[int]:
-    """Return the end-of-sequence tokens of the checkpoint and of its tokenizer."""
-    checkpoint_eos = spec.checkpoint_generation_config["eos_token_id"]
-    tokens = set(checkpoint_eos) if isinstance(checkpoint_eos, list) else {checkpoint_eos}
-    tokens.add(spec.tokenizer.eos_token_id)
-    tokens.discard(None)
-    return sorted(tokens)
+def _eos_token_ids(spec: ModelSpec) -> list[int]:
+    """Return the ids of the end-of-sequence tokens of the checkpoint and of its tokenizer."""
+    checkpoint_eos = spec.checkpoint_generation_config["eos_token_id"]  # An id, a list or None.
+    token_ids = set(checkpoint_eos) if isinstance(checkpoint_eos, list) else {checkpoint_eos}
+    token_ids.add(spec.tokenizer.eos_token_id)
+    token_ids.discard(None)
+    return sorted(token_ids)
+
+
+def _describe_prompting(spec: ModelSpec, *, templated: bool) -> Json:
+    """Return a description of how lm-eval renders and tokenises the prompts.
+
+    The chat template is given only as a hash, since lm-eval applies the template itself. The hash
+    enters the run's fingerprint, so that a change of template starts a new run.
+    """
+    description = {"add_bos_token": spec.load_args.get("add_bos_token")}
+    if templated:
+        formatter = builtin_task_formatter(spec)
+        description["chat_template"] = digest([formatter.template, formatter.template_args])
+    return description
 
 
 def max_prompt_tokens(spec: ModelSpec, setup: Setup) -> int:
-    """Return how many tokens `hf` keeps of a prompt. It cuts off the start of a longer one."""
-    limit = spec.load_args.get("max_length") or resolve_max_length(spec.config, spec.tokenizer)
-    budget = setup.generation.budgets["short"]
-    if limit <= budget:
-        raise UspaceError(f"A budget of {budget} fills the context of {limit}. Lower max_gen_toks.")
-    return int(limit - budget)
+    """Return the prompt length above which `HFLM` cuts off the start of a prompt."""
+    users_max_length = spec.load_args.get("max_length")
+    context_window = users_max_length or resolve_max_length(spec.config, spec.tokenizer)
+    budget = setup.generation.budgets[_BUILTIN_KIND]
+    if context_window <= budget:
+        raise UspaceError(
+            f"A budget of {budget} fills the context window of {context_window}. "
+            "Lower max_gen_toks."
+        )
+    return int(context_window - budget)
 
 
 def builtin_task_marker(
@@ -118,92 +148,76 @@ def builtin_task_marker(
     Args:
         spec: The model.
         prompt: One of the task's prompts, as the model gets it.
-        templated: Whether the chat template is applied.
+        templated: Whether the chat template is applied. If not, only `spec` decides.
         system: The system instruction, if there is one.
-        begun: Whether the prompt ends with the first words of the model's turn, such as
-            "The answer is". A task sets those words with lm-eval's `gen_prefix` option.
+        begun: Whether the prompt has begun the model's turn, with words such as "The answer is".
+            A task sets those words with lm-eval's `gen_prefix` option.
     """
     if not templated:
         return _marker_without_template(spec)
-    chat = replace(builtin_task_formatter(spec), system=system)
-    marker = _marker_with_template(chat, spec)
-    if marker and begun and not ends_in_thinking(prompt, marker):
-        # The prompt has begun the answer itself, with no thinking block open. The model just
-        # continues that answer, and does not think.
-        return None
-    return marker
-
-
-def _marker_with_template(chat: ChatFormatter, spec: ModelSpec) -> ThinkingMarker | None:
-    """Return the marker for the prompts that `chat` renders, or None if the model won't think."""
-    switch = thinking_switch(chat)
-    if not switch:
-        # Without a switch, `thinking` only tells us whether the model thinks. It does not change
-        # the prompt, so a profile's value can be used too.
-        return _detect_marker(chat, spec, thinks=spec.options.thinking)
-    # With a switch, the prompt that `hf` renders decides, whatever a profile says.
-    if not _is_switched_on(chat, switch):
-        _check_model_does_not_think(chat, spec)
-        return None
-    # Even with the switch on, a system instruction can turn thinking off, so we read the prompt.
-    return _detect_marker(chat, spec, thinks=None)
-
-
-def _check_model_does_not_think(chat: ChatFormatter, spec: ModelSpec) -> None:
-    """Raise an error if the model would think although its switch is off."""
-    detect_thinking(chat, replace(spec.options, thinking=False))
-
-
-def _detect_marker(
-    chat: ChatFormatter, spec: ModelSpec, *, thinks: bool | None
-) -> ThinkingMarker | None:
-    """Return the model's marker, or None if the model does not think.
-
-    Args:
-        thinks: Whether the model thinks, or None to infer that from `chat`.
-
-    Raises:
-        UspaceError: If the template contradicts `thinks`, or does not show if the model thinks.
-    """
-    _, marker = detect_thinking(chat, replace(spec.options, thinking=thinks))
-    return marker
-
-
-def _is_switched_on(chat: ChatFormatter, switch: str) -> bool:
-    """Return whether `chat` renders the same prompt as it would with the switch turned on."""
-    dummy_question = "?"
-    switched_on_chat = with_switch(chat, switch, on=True)
-    return chat.render(dummy_question) == switched_on_chat.render(dummy_question)
+    formatter = replace(builtin_task_formatter(spec), system=system)
+    marker = _marker_with_template(formatter, spec)
+    if marker is None or not begun:
+        return marker
+    # The model continues the words that begin its turn. It thinks only if they are part of the
+    # thinking, as after a <think> that has not been closed.
+    is_thinking_open = ends_in_thinking(prompt, marker)
+    return marker if is_thinking_open else None
 
 
 def _marker_without_template(spec: ModelSpec) -> ThinkingMarker | None:
     """Return the marker for prompts that have no chat template, or None.
 
-    A model normally just continues such a prompt, without thinking. So the result is None unless
-    the user says that the model thinks, or names a marker.
+    A model normally just continues such a prompt, without thinking. So there is a marker only if
+    the user says that the model thinks, or names a marker. A profile's defaults do not count.
     """
-    thinks = spec.requested_thinking
-    if thinks is None:
-        # `builtin_task_args` has only what the user passed, without a profile's defaults.
-        thinks = "think_end_token" in spec.builtin_task_args
+    user_names_marker = "think_end_token" in spec.builtin_task_args
+    thinks = user_names_marker if spec.requested_thinking is None else spec.requested_thinking
     if not thinks:
         return None
-    # The model's chat template, if it has one, is used here only to detect the marker.
+    # The prompts do not use the model's chat template, but the marker can still be found in it.
     prompt_format = "template" if spec.tokenizer.chat_template else "plain"
-    chat = ChatFormatter(spec.tokenizer, prompt_format)
-    return _detect_marker(chat, spec, thinks=True)
+    return _detect_marker(ChatFormatter(spec.tokenizer, prompt_format), spec, thinks=True)
 
 
-def builtin_task_formatter(spec: ModelSpec) -> ChatFormatter:
-    """Return the formatter that applies the chat template as `hf` does.
+def _marker_with_template(formatter: ChatFormatter, spec: ModelSpec) -> ThinkingMarker | None:
+    """Return the marker for the formatter's prompts, or None if the model does not think."""
+    switch = thinking_switch(formatter)
+    if not switch:
+        # The `thinking` option cannot change these prompts, and only states whether the model
+        # thinks. So it may come from a profile, although `HFLM` reads no profiles.
+        thinking_from_user_or_profile = spec.options.thinking
+        return _detect_marker(formatter, spec, thinks=thinking_from_user_or_profile)
+    if _is_switched_on(formatter, switch):
+        # Leave `thinks` to be inferred, because a system instruction can still turn thinking off.
+        return _detect_marker(formatter, spec, thinks=None)
+    _raise_if_model_thinks(formatter, spec)
+    return None
 
-    On our own tasks we turn thinking on by default. On a built-in task, the template's default is
-    kept unless the user sets `thinking`.
+
+def _is_switched_on(formatter: ChatFormatter, switch: str) -> bool:
+    """Return whether the switch is on, either by an argument or by the template's default."""
+    any_question = "?"
+    switched_on_formatter = with_switch(formatter, switch, on=True)
+    return formatter.render(any_question) == switched_on_formatter.render(any_question)
+
+
+def _detect_marker(
+    formatter: ChatFormatter, spec: ModelSpec, *, thinks: bool | None
+) -> ThinkingMarker | None:
+    """Return the model's marker, or None if the model does not think.
+
+    Args:
+        thinks: Whether the model thinks, or None to infer that from a trial prompt.
+
+    Raises:
+        UspaceError: If the template contradicts `thinks`, or if too little is known to decide.
     """
-    template_args = dict(spec.builtin_task_args.get("chat_template_args", {}))
-    chat = ChatFormatter(spec.tokenizer, "template", template_args)
-    if spec.requested_thinking is None:
-        return chat
-    # If the template has no switch, we still pass `enable_thinking`, as `hf` does.
-    switch = thinking_switch(chat) or "enable_thinking"
-    return with_switch(chat, switch, on=spec.requested_thinking)
+    options = replace(spec.options, thinking=thinks)
+    _formatter_with_switch, marker = detect_thinking(formatter, options)
+    return marker
+
+
+def _raise_if_model_thinks(formatter: ChatFormatter, spec: ModelSpec) -> None:
+    """Raise an error if the formatter's prompts make the model think although its switch is off."""
+    _detect_marker(formatter, spec, thinks=False)  # It raises if the template contradicts `thinks`.

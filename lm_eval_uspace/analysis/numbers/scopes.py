@@ -1,11 +1,14 @@
-"""Define `Scope`, the set of cells that one table of a report averages. `layout.py` builds them.
+"""Define `Scope`, the set of cells that one table of a report averages.
 
-There is a `Scope` for each model and task, one for each model's mean over its tasks, and one for
-the mean across models. A task that is left out of its model's mean, such as an outdated version of
-a question file, is *set apart*. The report states one main result, a *finding*, for each mean and
-for each task that is set apart.
+`layout.py` builds a scope for each model and task, for each model's mean over its tasks, and for
+the mean across models. A task in which the model generates text is never averaged with one in which
+it *ranks options* by likelihood, so each mean can exist once for each of these two types of task.
 
-A task is *small* if any of its cells has no length-controlled AUROC, usually for lack of answers.
+A task that is left out of its model's mean, such as an outdated version of a question file, is *set
+apart*. The report states one main result, a *finding*, for each mean and each set-apart task.
+
+Within a scope, a task is *small* if any of its cells has no usable bin, and thus no
+length-controlled AUROC. The usual cause is too few answers. A *raw* metric has no length control.
 """
 
 import zlib
@@ -27,17 +30,17 @@ from lm_eval_uspace.utils.grouping import group_by
 
 ALL_MODELS = "all models"
 ALL_TASKS = "mean over tasks"
+"""The usual name of a mean over tasks."""
 ALL_OPTION_RANKING_TASKS = "mean over multiple-choice tasks"
-"""The name of a second mean, in a report that has both generated and option-ranking tasks.
-
-The two types of task are never averaged together. This mean covers the tasks in which the model
-ranks given options by likelihood.
-"""
+"""The name of the mean over option-ranking tasks, if the report has both types of task."""
 
 
 @dataclass(frozen=True, eq=False)
 class Scope:
-    """The cells that one table averages."""
+    """The cells that one table of the report averages.
+
+    In each cell, the mask `cell.scored` selects the answers that count as graded right or wrong.
+    """
 
     model: str
     """The model's name, or `ALL_MODELS` for a mean across models."""
@@ -49,11 +52,11 @@ class Scope:
     table: AnswerTable
     """The answer table that the cells were taken from."""
     why_set_apart: str | None = None
-    """Why this task is in no average. None if it is in one, or if this scope is itself a mean."""
+    """Why this task is left out of its model's mean. None unless the scope is a set-apart task."""
     remarks: Sequence[str] = ()
-    """Caveats about this average, for the reader of the report."""
+    """Sentences that tell the report's reader about the limits of this mean."""
     show: Sequence[str] | None = None
-    """The scores that `--show` has chosen for tables and plots, or None without that flag."""
+    """The names of the scores to show in tables and plots, or None if `--show` was not given."""
 
     @property
     def name(self) -> str:
@@ -65,11 +68,12 @@ class Scope:
 
     @property
     def resamples(self) -> int:
+        """The number of resamples."""
         return self.estimates.resamples
 
     @property
     def seed(self) -> int:
-        """The bootstrap's random seed, computed from the task's name so that models share it."""
+        """The random seed for drawing resamples. It is unrelated to the cells' seeds."""
         return zlib.crc32(self.task.encode(errors="replace"))
 
     @property
@@ -80,37 +84,38 @@ class Scope:
     def estimate(self, score: str, metric: str) -> Estimate:
         """Return the mean of one score's metric over the cells, with its confidence interval.
 
-        Accuracy belongs to no score, so it is filed under the name "answers", as in
+        For the accuracy, which belongs to no score, pass the placeholder "answers" as `score`:
         `estimate("answers", "acc")`.
         """
         cells = self.cells_for(metric)
-        # Small tasks still enter the metrics that need no length bins, such as the raw AUROC. Their
-        # resamples are often NaN, which would leave the mean without an interval. `fill_nans`
-        # replaces each NaN with its cell's value on the full data.
+        # A small task's metric is NaN in many resamples, which would leave the mean without an
+        # interval. `fill_nans` replaces each such NaN with the cell's value on the full data.
         return self.estimates.average(cells, score, metric, fill_nans=self.has_small_tasks)
 
     def cells_for(self, metric: str) -> list[ScoredCell]:
         """Return the cells that a metric is averaged over.
 
-        If the metric needs length bins, small tasks are left out, unless every task is small.
+        If the scope has both small and other tasks, a metric that needs length bins is averaged
+        over only the other tasks. Otherwise all cells are used.
         """
-        # In a metric's name, "_lc" means length-controlled, as in `auroc_lc`. A "_drop" is the loss
-        # under that control: `auroc_drop` is `auroc` minus `auroc_lc`.
-        needs_bins = metric == BALANCED_AUROC or "_lc" in metric or metric.endswith("_drop")
-        if needs_bins and self.has_small_tasks:
-            large_cells = [cell for cell in self.cells if cell not in self._small_cells]
-            return large_cells or self.cells  # With only small tasks, the estimate is NaN.
+        if _needs_length_bins(metric) and self.has_small_tasks:
+            other_cells = [cell for cell in self.cells if cell not in self._cells_of_small_tasks]
+            if other_cells:
+                return other_cells
         return self.cells
 
     @cached_property
     def has_small_tasks(self) -> bool:
-        """Whether this scope averages several tasks, and at least one of them is small."""
-        return len({cell.task for cell in self.cells}) > 1 and bool(self._small_cells)
+        """Whether this scope is a mean over several tasks, of which at least one is small."""
+        has_several_tasks = len({cell.task for cell in self.cells}) > 1
+        return has_several_tasks and bool(self._cells_of_small_tasks)
 
     @cached_property
     def scores(self) -> list[str]:
-        """The scores that are present in every model and task, though not always in every seed."""
-        # Other scores are omitted, since a mean over only some models or tasks would mislead.
+        """The names of the scores that every model has on every task, for at least one seed.
+
+        A mean over only some of the models or tasks would mislead.
+        """
         by_model_and_task = group_by(self.cells, lambda cell: (cell.model, cell.task))
         name_sets = [set(score_names(cells)) for cells in by_model_and_task.values()]
         shared = set.intersection(*name_sets)
@@ -118,19 +123,20 @@ class Scope:
 
     @cached_property
     def constant_scores(self) -> list[str]:
-        """The scores, other than length, that are constant for at least one model.
-
-        A score is constant for a model if it has a single value within each of the model's cells.
-        """
-        by_model = group_by(self.cells, lambda cell: cell.model).values()
-        names = [name for name in self.scores if name != "length"]
-        return [name for name in names if any(_is_constant(name, cells) for cells in by_model)]
+        """The scores, other than length, that are constant in the cells of at least one model."""
+        cells_by_model = group_by(self.cells, lambda cell: cell.model)
+        return [
+            name
+            for name in self.scores
+            if name != "length"
+            and any(_is_constant(name, cells) for cells in cells_by_model.values())
+        ]
 
     @cached_property
     def duplicate_of(self) -> dict[str, str]:
         """Maps each duplicate score to the first score that it equals on every scored answer."""
         if self.n_scored < 2:
-            return {}  # With so few answers, two scores could be equal by chance.
+            return {}  # It takes more than one answer to show that two scores are the same.
         values_by_score = {
             name: np.concatenate([cell.scores[name][cell.scored] for cell in self.cells])
             for name in self.scores
@@ -146,43 +152,46 @@ class Scope:
 
     @property
     def rankable_scores(self) -> list[str]:
-        """The scores that are ranked against length. Fitted and constant scores are left out."""
+        """The candidates for the best score: all except length, fitted scores and constant ones."""
         unranked = ("length", *fitted_names(self.cells), *self.constant_scores)
         return [name for name in self.scores if name not in unranked]
 
     @property
     def lacks_many_answers(self) -> bool:
-        """Whether any cell lacks so many answers that no finding can be stated."""
+        """Whether any cell lacks over 1% of its answers, which is too many to state a finding."""
         return any(cell.lacks_many_answers for cell in self.cells)
 
     @property
     def has_severe_label_bias(self) -> bool:
-        """Whether any cell gets no metrics because its labels are both biased and sparse.
+        """Whether any cell is a biased sample and also lacks a large share of its answers.
 
-        Bias alone is not enough: a cell that lacks only a few labels is still measured.
+        No score is measured on such a cell. `shortfall` is the summary of what a cell lacks.
         """
         return any(cell.info.shortfall.is_too_biased_to_measure for cell in self.cells)
 
     @property
     def has_constant_length(self) -> bool:
-        """Whether all scored answers within each cell have the same length."""
+        """Whether every cell's scored answers have just one length. It may differ between cells."""
         return all(len(np.unique(cell.length[cell.scored])) == 1 for cell in self.cells)
 
     @cached_property
     def has_single_length_bin(self) -> bool:
-        """Whether any cell has all its answers in one length bin, so the control has no effect."""
+        """Whether any cell has all its scored answers in one usable bin.
+
+        That cell's length-controlled AUROC is then just its raw AUROC.
+        """
         return any(
             is_one_bin(cell.wrong[cell.scored], cell.length[cell.scored]) for cell in self.cells
         )
 
     @cached_property
-    def _small_cells(self) -> set[ScoredCell]:
-        """The cells of the tasks in which some model or seed has no length-controlled AUROC."""
-        small_cells = set()
+    def _cells_of_small_tasks(self) -> set[ScoredCell]:
+        cells = set()
         for task_cells in group_by(self.cells, lambda cell: cell.task).values():
-            if why_no_length_control(task_cells):
-                small_cells.update(task_cells)
-        return small_cells
+            is_small = not all(_has_usable_bin(cell) for cell in task_cells)
+            if is_small:
+                cells.update(task_cells)
+        return cells
 
 
 @dataclass(frozen=True)
@@ -192,21 +201,21 @@ class ScopeLayout:
     cells: list[ScoredCell]
     estimates: Estimates
     tasks: list[Scope]
-    """One for each model and task."""
+    """A scope for each model and task."""
     means: list[Scope]
     """Each model's mean over its tasks. With only one task to average, it is that task's scope."""
     across_models: list[Scope]
-    """Up to two means across models: over generated tasks, and over option-ranking tasks."""
+    """The means across models: at most one for each of the two types of task."""
 
     @property
     def by_model(self) -> list[Scope]:
-        """Each model's mean and its set-apart tasks. Together, these scopes cover every cell."""
+        """The `means` and the set-apart tasks, in one list that is sorted by model."""
         set_apart = [scope for scope in self.tasks if scope.why_set_apart]
         return sorted(self.means + set_apart, key=lambda scope: scope.model)
 
     @property
     def main(self) -> list[Scope]:
-        """The scopes that get findings and comparisons."""
+        """The scopes that get a main result (a finding), and comparisons."""
         return self.by_model + self.across_models
 
     @property
@@ -217,34 +226,50 @@ class ScopeLayout:
     @property
     def unscored_models(self) -> list[str]:
         """The models that have no scored answer."""
-        scored = {cell.model for cell in self.cells if cell.n_scored}
-        return list(dict.fromkeys(cell.model for cell in self.cells if cell.model not in scored))
+        all_models = dict.fromkeys(cell.model for cell in self.cells)  # In order, without repeats.
+        models_with_scored_answers = {cell.model for cell in self.cells if cell.n_scored}
+        return [model for model in all_models if model not in models_with_scored_answers]
 
 
 def why_no_length_control(cells: list[ScoredCell]) -> str | None:
-    """Return why one of a task's cells has no length-controlled AUROC, or None if all have one."""
-    # A cell that has no raw AUROC either comes first, since its reason explains both.
-    for cell in sorted(cells, key=lambda cell: cell.has_both_verdicts):
-        # `usable_share` is the share of the scored answers that lie in usable bins. It is NaN if no
-        # answer is scored, and `NaN > 0` is False.
-        has_usable_bin = cell.usable_share > 0
-        if not has_usable_bin:
-            where = f"with seed {cell.seed}, " if len(cells) > 1 else ""
-            return where + why_undefined(cell.wrong[cell.scored], "auroc_lc")
-    return None
+    """Return why a task with these cells is small, or None if it is not.
+
+    The reason describes a single cell that has no usable bin.
+    """
+    without_usable_bin = [cell for cell in cells if not _has_usable_bin(cell)]
+    if not without_usable_bin:
+        return None
+    # A cell without both right and wrong answers has no raw AUROC either. Prefer such a cell, so
+    # that one reason explains why both AUROCs are undefined.
+    without_raw_auroc = [cell for cell in without_usable_bin if not cell.has_both_verdicts]
+    cell = (without_raw_auroc or without_usable_bin)[0]
+    reason = why_undefined(cell.wrong[cell.scored], "auroc_lc")
+    return f"with seed {cell.seed}, {reason}" if len(cells) > 1 else reason
+
+
+def _has_usable_bin(cell: ScoredCell) -> bool:
+    share_of_answers_in_usable_bins = cell.usable_share
+    return share_of_answers_in_usable_bins > 0
+
+
+def _needs_length_bins(metric: str) -> bool:
+    is_length_controlled = "_lc" in metric or metric == BALANCED_AUROC
+    # A drop, such as `auroc_drop`, is a raw metric minus its length-controlled version.
+    is_drop = metric.endswith("_drop")
+    return is_length_controlled or is_drop
 
 
 def _is_constant(score: str, cells: list[ScoredCell]) -> bool:
-    """Return whether a score has a single value within each cell. It may differ between cells.
+    """Return whether a score never varies within a cell. It may differ between cells.
 
-    The result is False unless the cells have more than one scored answer on average, since every
-    score would look constant in cells of one answer each.
+    At least one of the cells must have a column for the score.
     """
+    n_scored = sum(cell.n_scored for cell in cells)
+    if n_scored <= len(cells):
+        return False  # With one answer for each cell, every score would look constant.
     distinct_value_counts = []
     for cell in cells:
         if score in cell.scores:
-            values = cell.scores[score][cell.scored_rows_with(score)]
-            distinct_value_counts.append(len(np.unique(values)))
-    n_scored = sum(cell.n_scored for cell in cells)
-    has_enough_answers = n_scored > len(cells)
-    return max(distinct_value_counts) == 1 and has_enough_answers
+            has_value = cell.scored_rows_with(score)  # The scored answers whose value is not NaN.
+            distinct_value_counts.append(len(np.unique(cell.scores[score][has_value])))
+    return max(distinct_value_counts) == 1  # 0 would mean that the score has no value at all.

@@ -1,7 +1,11 @@
-"""Read one cell of a run folder: grade and score each stored answer, and merge the cell's parts.
+"""Read one cell of a run: grade and score each stored answer, and merge the cell's parts.
 
 A cell holds the answers of one run to one task under one seed. Its *parts*, such as shards, can lie
-in several run folders.
+in several run folders. Each part is a `Cell` object.
+
+A run either generates text and stores traces, or *ranks options* by log-likelihood and stores those
+numbers. Either way, each answer is read into a *record*: a dict whose keys are constants such as
+`columns.ID` or `stored_answers.SCORES`. The records then become the columns of a `RawCell`.
 """
 
 from collections import Counter
@@ -9,7 +13,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +45,7 @@ from lm_eval_uspace.store.settings import (
     RunSettings,
 )
 from lm_eval_uspace.store.shard import sharded_item_count
+from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.errors import UspaceError
 
@@ -50,24 +55,52 @@ class _StoredItems:
     """What was found on disk for the items of one cell."""
 
     records: dict[str, Record] = field(default_factory=dict)
-    """The answers, by item id."""
+    """Each answer's record, by item id."""
     problems: dict[str, str] = field(default_factory=dict)
-    """The reason why a stored trace is unusable, such as a broken-off request, by item id."""
+    """For each request that broke off but left a trace, the reason, by item id."""
     damaged: list[Path] = field(default_factory=list)
     """The trace files that cannot be read."""
     leaks: LeakCounter = field(default_factory=LeakCounter)
     """Counts the answers whose text wrongly contains thinking or special tokens."""
 
     def add(self, record: Record) -> None:
-        """Add an answer. Raise an error if another part has a different answer to its item."""
+        """Add a record. Raise an error if another part has a different answer to its item."""
         item_id = record[columns.ID]
         first = self.records.setdefault(item_id, record)
         if first[stored_answers.OUTPUT_IDENTITY] != record[stored_answers.OUTPUT_IDENTITY]:
-            first_cell, cell = first[stored_answers.STORED_CELL], record[stored_answers.STORED_CELL]
+            first_part, part = first[stored_answers.STORED_CELL], record[stored_answers.STORED_CELL]
             raise UspaceError(
-                f"{first_cell.run.path} and {cell.run.path} hold different answers to item "
-                f"{item_id} of {cell.name}, so they are not parts of one run. Pass only one."
+                f"{first_part.run.path} and {part.run.path} hold different answers to item "
+                f"{item_id} of {part.name}, so they are not parts of one run. Pass only one."
             )
+
+
+class _Outcomes(NamedTuple):
+    """What became of a cell's items."""
+
+    answered_ids: list[str]
+    """The items whose answers enter the cell."""
+    missing_ids: list[str]
+    """The items that enter the cell with the status `missing`, because their request broke off."""
+    problem_counts: Counter[str]
+    """How many requests broke off for each known reason."""
+    damaged_files: list[Path]
+    """The unreadable trace files of the items that have no answer."""
+    n_pending: int
+    """How many items `_pending_ids` leaves out, not counting those with a damaged file."""
+
+
+class _Grading(NamedTuple):
+    """How a cell's answers were graded."""
+
+    verdicts: list[Verdict]
+    """Each answer's final verdict."""
+    rule: str
+    """The grading rule. Its verdict is final unless a label overrules it."""
+    uses_labels: bool
+    """Whether the cell has labels, and they overrule `rule`."""
+    is_partly_labelled: bool
+    """Whether the cell has labels, but some answer is graded by neither a label nor `rule`."""
 
 
 def read_cell(
@@ -84,116 +117,99 @@ def read_cell(
     Args:
         parts: The cell, or its parts in several run folders.
         grader: Gives the verdicts.
-        only: The ids of the items to read. In a run that generates text, each must have a readable
-            trace. By default, all items that the run planned to answer are read.
-        keep: Whether to store newly computed verdicts. The judge is run only if this is True.
-        ambiguous: The score names that `uspace score` has used for more than one formula. Such a
-            score is tagged with its formula's hash, as in `mine [1a2b3c4d]`.
-        needs_judge: If the grader's rule is the judge, but the judge has read no answer in this
-            cell, a built-in task falls back to its lm-eval metric. True prevents that, so that all
-            cells of a task can be graded by the same rule.
+        only: The ids of the items to read. If the run stores traces, each of these items must have
+            a readable one. By default, all items that the run planned to answer are read.
+        keep: Whether to store newly computed verdicts, and to run the judge's model where needed.
+        ambiguous: The names of the scores that different cells computed in different ways. Each
+            gets a tag that tells the versions apart, as in `mine [1a2b3c4d]`.
+        needs_judge: Whether a requested judge stays the rule even if it has read no answer in this
+            cell. By default, a built-in task then falls back to its lm-eval metric.
     """
     if only is None:
         planned_ids = {item_id for part in parts for item_id in part.planned_ids()}
     else:
         planned_ids = set(only)
-    stored = _read_items(parts, grader, only, keep)
+    stored = _read_items(parts, grader, only, store_verdicts=keep)
+    outcomes = _find_outcomes(parts, planned_ids, stored)
+    records = [stored.records[item_id] for item_id in outcomes.answered_ids]
 
-    # A planned item has no answer if its request failed, if its trace file is damaged, or if the
-    # run has not finished it yet.
-    unanswered = planned_ids - stored.records.keys()
-    # A failed request leaves either an entry in `part.failed()` or a trace with a problem.
-    logged_failures = {item_id for part in parts for item_id in part.failed()}
-    failed_requests = unanswered & (logged_failures | stored.problems.keys())
-    damaged_files = {path.stem: path for path in stored.damaged}
-    damaged = {item_id for item_id in unanswered if file_stem(item_id) in damaged_files}
-    pending = _not_yet_counted(planned_ids, ended={*stored.records, *failed_requests, *damaged})
-    ids = sorted(stored.records.keys() - pending)
-    records = [stored.records[item_id] for item_id in ids]
+    grading = _settle_verdicts(records, grader, allow_fallback=not needs_judge)
+    label_origins = None
+    if grading.is_partly_labelled:
+        label_origins = _label_origins(records, grader, n_missing=len(outcomes.missing_ids))
 
-    rule = _choose_rule(records, grader, needs_judge)
-    _drop_unused_judge_verdicts(records, rule)
-    has_labels = any(LABELS in record[stored_answers.VERDICTS] for record in records)
-    is_partly_labelled = False  # Whether the cell has labels, but some answers are still ungraded.
-    if has_labels:
-        _fill_in_missing_labels(records, rule)
-        label_or_rule_verdicts = [record[stored_answers.VERDICTS][LABELS] for record in records]
-        is_partly_labelled = any(verdict.status == UNGRADED for verdict in label_or_rule_verdicts)
-    # Labels overrule the rule unless `--grading` names a rule alone, without "+labels".
-    uses_labels = has_labels and grader.labels_overrule
-    deciding_rule = LABELS if uses_labels else rule
-    verdicts = [record[stored_answers.VERDICTS][deciding_rule] for record in records]
-    answers = _gather(records, columns.STORED_ANSWER)
-    missing_ids = sorted(failed_requests - pending)
+    score_columns = _automatic_score_columns(records)
+    # Extend `score_columns` in place with the baselines and formulas that `uspace score` has added.
+    added_methods = read_added_scores(parts, outcomes.answered_ids, score_columns, ambiguous)
 
-    scores = _single_pass_scores(records)
-    # This call inserts the scores from `uspace score` into `scores`, and returns their methods.
-    added = read_added_scores(parts, ids, scores, ambiguous)
+    # `RunFacts` holds what only a run folder can tell. `CellInfo` exists for every type of input.
+    unlisted_token_counts = _gather(records, stored_answers.UNLISTED_TOKENS)
     run_facts = RunFacts(
         parts=parts,
         date=max(part.date() for part in parts),
-        added=added,
+        added=added_methods,
         leaks=stored.leaks,
         # The number of answers that came as text, and had to be tokenised again.
         retokenised=sum(_gather(records, stored_answers.RETOKENISED, False)),
-        # An unlisted token is one that a server counted, but gave no log-probability for.
-        unlisted=[count for count in _gather(records, stored_answers.UNLISTED_TOKENS) if count],
-        problems=Counter(
-            why for item_id, why in stored.problems.items() if item_id in failed_requests
-        ),
-        absent=_absent_scores(records, added, present_scores=scores.keys()),
-        label_origins=_label_origins(answers, grader, missing_ids) if is_partly_labelled else None,
+        # For each answer in which a server gave some tokens no log-probability, their number.
+        unlisted=[count for count in unlisted_token_counts if count],
+        problems=outcomes.problem_counts,
+        absent=_why_scores_are_absent(records, added_methods, score_columns.keys()),
+        label_origins=label_origins,
     )
 
-    first, settings = parts[0], parts[0].run.settings
+    first_part = parts[0]
+    run_folder, settings, item_set = first_part.run.path, first_part.run.settings, first_part.items
+    scores_only_from_uspace_score = frozenset(score_columns) - set(automatic_score_names())
+    n_in_all_shards = sharded_item_count(parts)  # 0 if the run was not sharded.
     info = CellInfo(
-        model=first.run.model,
-        task=first.task,
-        seed=str(first.seed),
-        source=first.run.path,
-        # A score is costly if it needs further passes or samples, as a baseline does.
-        costly_scores=frozenset(scores) - set(automatic_score_names()),
-        formulas=formula_records(scores, added),  # Describes the user's formulas among `scores`.
+        model=first_part.run.model,
+        task=first_part.task,
+        seed=str(first_part.seed),
+        source=run_folder,
+        costly_scores=scores_only_from_uspace_score,
+        formulas=formula_records(score_columns, added_methods),  # Describes the user's formulas.
         unit=settings.length_unit,
-        rule=rule,
-        uses_labels=uses_labels,
-        question_form=_question_form(answers, is_builtin=first.items.is_builtin),
+        rule=grading.rule,
+        uses_labels=grading.uses_labels,
+        question_form=_question_form(records, is_builtin=item_set.is_builtin),
         is_greedy=_is_greedy(settings),
         ranks_options=settings.is_multiple_choice_run,
-        item_set=first.items,  # Describes which questions the task served.
+        item_set=item_set,
         date=run_facts.date,
-        pending=len(pending - damaged),  # Damaged items are reported separately.
-        damaged=[damaged_files[file_stem(item_id)] for item_id in sorted(damaged)],
-        # `sharded_item_count` is the total of all shards, or 0 if the run was not sharded.
-        n_in_other_shards=max(0, sharded_item_count(parts) - len(planned_ids)),
-        states=_stack(records, stored_answers.HIDDEN_STATE),
-        # The shares of the four categories of doubt, in each tenth of an answer's thinking.
+        pending=outcomes.n_pending,
+        damaged=outcomes.damaged_files,
+        n_in_other_shards=max(0, n_in_all_shards - len(planned_ids)),
+        states=_stack(records, stored_answers.HIDDEN_STATE),  # Each answer's read-out.
+        # How an answer's doubt divides among the four categories, in each tenth of its thinking.
         shares_by_tenth=_stack(records, stored_answers.SHARES_BY_TENTH),
     )
     return RawCell.from_columns(
         info,
-        ids=ids,
-        status=[verdict.status for verdict in verdicts],
-        wrong=[
-            _is_wrong(record, verdict) for record, verdict in zip(records, verdicts, strict=True)
+        ids=outcomes.answered_ids,
+        status=[verdict.status for verdict in grading.verdicts],
+        wrong=[  # This is True for an ungraded answer too, as `RawCell` requires.
+            not _is_right(record, verdict)
+            for record, verdict in zip(records, grading.verdicts, strict=True)
         ],
-        scores=scores,
-        optional=_optional_columns(info, parts, records, verdicts),
-        missing_ids=missing_ids,
+        scores=score_columns,
+        optional=_optional_columns(parts, records, grading),
+        missing_ids=outcomes.missing_ids,
         run_facts=run_facts,
     )
 
 
 def _read_items(
-    parts: Sequence[Cell], grader: Grader, only: Collection[str] | None, keep: bool
+    parts: Sequence[Cell], grader: Grader, only: Collection[str] | None, *, store_verdicts: bool
 ) -> _StoredItems:
     stored = _StoredItems()
     for part in parts:
-        if part.run.settings.is_multiple_choice_run:
-            # Such a run has no traces. It stores the log-likelihoods of each item's options.
-            for item_id, choice in part.records(CHOICES_ARTIFACT_KIND).items():
+        ranks_options = part.run.settings.is_multiple_choice_run
+        if ranks_options:
+            lm_eval_metric = str(grader.metric)  # Never None: only built-in tasks rank options.
+            for item_id, ranking in part.records(CHOICES_ARTIFACT_KIND).items():
                 if only is None or item_id in only:
-                    stored.add(stored_answers.record_of_ranking(part, choice, str(grader.metric)))
+                    stored.add(stored_answers.record_of_ranking(part, ranking, lm_eval_metric))
             continue
         if only is None:
             traces = part.traces(on_damaged=stored.damaged.append)
@@ -203,138 +219,165 @@ def _read_items(
             if trace.problem:
                 stored.problems[trace.item_id] = trace.problem
                 continue
-            if trace.item_id not in stored.records:  # Two parts can hold the same answer.
+            if trace.item_id not in stored.records:  # Count a leak once, even if two parts hold it.
                 stored.leaks.see(trace)
-            stored.add(stored_answers.record_of_trace(part, trace, grader, keep=keep))
+            stored.add(stored_answers.record_of_trace(part, trace, grader, keep=store_verdicts))
     return stored
 
 
-def _not_yet_counted(planned_ids: set[str], ended: set[str]) -> set[str]:
+def _find_outcomes(parts: Sequence[Cell], planned_ids: set[str], stored: _StoredItems) -> _Outcomes:
+    """Work out which items were answered, and why the other planned items were not."""
+    unanswered_ids = planned_ids - stored.records.keys()
+    broke_off_without_trace = {item_id for part in parts for item_id in part.failed()}
+    broke_off_with_trace = stored.problems.keys()
+    broken_off_ids = unanswered_ids & (broke_off_without_trace | broke_off_with_trace)
+    damaged_by_stem = {path.stem: path for path in stored.damaged}
+    damaged_ids = {item_id for item_id in unanswered_ids if file_stem(item_id) in damaged_by_stem}
+
+    attempted_ids = {*stored.records, *broken_off_ids, *damaged_ids}
+    pending_ids = _pending_ids(planned_ids, attempted_ids)
+    return _Outcomes(
+        answered_ids=sorted(stored.records.keys() - pending_ids),
+        missing_ids=sorted(broken_off_ids - pending_ids),
+        problem_counts=Counter(
+            reason for item_id, reason in stored.problems.items() if item_id in broken_off_ids
+        ),
+        damaged_files=[damaged_by_stem[file_stem(item_id)] for item_id in sorted(damaged_ids)],
+        n_pending=len(pending_ids - damaged_ids),
+    )
+
+
+def _pending_ids(planned_ids: set[str], attempted_ids: set[str]) -> set[str]:
     """Return the items that are left out because the run is unfinished.
 
-    An item has ended if it has an answer, a failed request or a damaged trace. The result is the
-    first item in the shuffled order that has not ended, and all items after it. The items before it
-    are a random sample. Counting every item that has ended would overestimate the accuracy, because
-    short answers end first and are more often right.
+    They are the first unattempted item in the shuffled order and all later items, even answered
+    ones. The items that remain are a random sample. Using every answer would overestimate the
+    accuracy, because short answers arrive first and are more often right.
     """
-    return set(dropwhile(lambda item_id: item_id in ended, shuffled(planned_ids)))
+    in_order = shuffled(planned_ids)  # It sorts by a hash of the id, so a subset keeps its order.
+    return set(dropwhile(lambda item_id: item_id in attempted_ids, in_order))
 
 
-def _choose_rule(records: list[Record], grader: Grader, needs_judge: bool) -> str:
-    """Return the rule that grades the answers without a label."""
-    if grader.rule != JUDGE or needs_judge or _judge_has_read_any(records):
-        return grader.rule
-    # The judge was requested, but has read no answer. A built-in task falls back to its metric.
-    # Our own tasks have no metric, so they keep the judge.
-    return grader.metric or JUDGE
+def _settle_verdicts(records: list[Record], grader: Grader, *, allow_fallback: bool) -> _Grading:
+    """Choose the cell's grading rule, and each answer's final verdict.
+
+    Each record has a dict of verdicts by rule name, with any label under the key `LABELS`. These
+    dicts are changed in place: an unused judge is removed, and if any answer has a label, the
+    unlabelled ones get the rule's verdict under `LABELS`.
+    """
+    verdict_dicts = _gather(records, stored_answers.VERDICTS)
+    judge_has_read_any = any(_was_read_by_judge(by_rule) for by_rule in verdict_dicts)
+    rule = grader.rule
+    if allow_fallback and rule == JUDGE and not judge_has_read_any:
+        rule = grader.metric or JUDGE  # Only a built-in task has an lm-eval metric to fall back to.
+
+    uses_judge = rule == JUDGE or judge_has_read_any
+    if not uses_judge:
+        # The records can still have entries for the judge, as when it graded another cell. The
+        # report would then list the judge among this cell's rules.
+        for by_rule in verdict_dicts:
+            by_rule.pop(JUDGE, None)
+
+    has_labels = any(LABELS in by_rule for by_rule in verdict_dicts)
+    is_partly_labelled = False
+    if has_labels:
+        for by_rule in verdict_dicts:
+            by_rule.setdefault(LABELS, by_rule[rule])
+        is_partly_labelled = any(by_rule[LABELS].status == UNGRADED for by_rule in verdict_dicts)
+
+    uses_labels = has_labels and grader.labels_overrule
+    final_key = LABELS if uses_labels else rule
+    verdicts = [by_rule[final_key] for by_rule in verdict_dicts]
+    return _Grading(verdicts, rule, uses_labels, is_partly_labelled)
 
 
-def _judge_has_read_any(records: list[Record]) -> bool:
-    """Return whether the judge's model has read at least one of the answers."""
-    all_verdicts = _gather(records, stored_answers.VERDICTS)
-    # A verdict's `by` names the judge's model. It is empty if that model never read the answer, for
+def _was_read_by_judge(verdicts_by_rule: dict[str, Verdict]) -> bool:
+    # `by` names the judge's model. It is empty if the verdict was reached without that model, for
     # example because the answer was truncated.
-    return any(JUDGE in verdicts and verdicts[JUDGE].by for verdicts in all_verdicts)
+    return JUDGE in verdicts_by_rule and bool(verdicts_by_rule[JUDGE].by)
 
 
-def _drop_unused_judge_verdicts(records: list[Record], rule: str) -> None:
-    """Remove the verdicts under `JUDGE`, unless the judge is the rule or has read some answer.
-
-    `record_of_trace` adds a `JUDGE` verdict to every answer if the store holds any verdict of the
-    judge, even for another cell. That verdict may be just "ungraded". Without this removal, the
-    report would list the judge as a rule of cells that it never read.
-    """
-    if rule == JUDGE or _judge_has_read_any(records):
-        return
-    for record in records:
-        record[stored_answers.VERDICTS].pop(JUDGE, None)
+def _is_right(record: Record, verdict: Verdict) -> bool:
+    # A built-in task also grades failed answers. A truncated one may have the right number, say.
+    is_failed_but_right = record.get(stored_answers.CORRECT_DESPITE_FAILURE)
+    return bool(verdict.correct or is_failed_but_right)
 
 
-def _fill_in_missing_labels(records: list[Record], rule: str) -> None:
-    """Give each unlabelled answer the verdict of `rule` under the key `LABELS`."""
-    for record in records:
-        verdicts = record[stored_answers.VERDICTS]  # By rule name. A label is under `LABELS`.
-        verdicts.setdefault(LABELS, verdicts[rule])
+def _automatic_score_columns(records: list[Record]) -> dict[str, NDArray]:
+    """Return the columns of the *automatic* scores, which a run gives without `uspace score`.
 
-
-def _is_wrong(record: Record, verdict: Verdict) -> bool:
-    # A failed answer, such as a truncated one, is still right if a built-in task's metric accepts
-    # it. Only a built-in task's failed answers have a `CORRECT_DESPITE_FAILURE`.
-    return not (verdict.correct or record.get(stored_answers.CORRECT_DESPITE_FAILURE))
-
-
-def _single_pass_scores(records: list[Record]) -> dict[str, NDArray]:
-    """Return a column for each single-pass score that any answer has, in the registry's order.
-
-    `length` always gets a column, even in a cell without answers. A user's formula is left out if
-    all its values are NaN and it failed at least once.
+    A score gets a column if any answer has it, and `length` always gets one. A user's formula gets
+    none if it could not be computed for some answer, and gave no number for any other.
     """
     scores_by_answer = _gather(records, stored_answers.SCORES)
-    present = {"length"}
-    absent: set[str] = set()
+    present_names = {"length"}
+    absent_names: set[str] = set()
     for record in records:
-        present.update(record[stored_answers.SCORES])
-        absent.update(record[stored_answers.ABSENT_SCORES])
-    failed_formulas = absent & user_formulas().keys()
+        present_names.update(record[stored_answers.SCORES])
+        absent_names.update(record[stored_answers.ABSENT_SCORES])
+    absent_formulas = absent_names & user_formulas().keys()
     score_columns = {}
     for name in automatic_score_names():
-        if name in present:
-            values = np.array([scores.get(name, np.nan) for scores in scores_by_answer])
-            is_unusable = name in failed_formulas and np.isnan(values).all()
-            if not is_unusable:
-                score_columns[name] = values
+        if name not in present_names:
+            continue
+        values = np.array([answer_scores.get(name, np.nan) for answer_scores in scores_by_answer])
+        if name in absent_formulas and np.isnan(values).all():
+            continue
+        score_columns[name] = values
     return score_columns
 
 
-def _absent_scores(
-    records: list[Record], added: Sequence[AddedMethod], present_scores: Collection[str]
+def _why_scores_are_absent(
+    records: list[Record], added_methods: Sequence[AddedMethod], names_with_column: Collection[str]
 ) -> dict[str, str]:
-    """Return the scores that some or all finished answers lack, each with a reason.
+    """Map each score that could not be computed for some answer to the reason.
 
-    Failed answers, such as truncated ones, are checked only if there is no finished answer.
-    `present_scores` names the scores that have a column in the cell.
+    Failed answers, such as truncated ones, are considered only if every answer failed.
     """
-    finished = [
-        record for record in records if record[columns.LIVE_STATUS] in columns.FINISHED_STATUSES
-    ]
-    absent: dict[str, str] = {}
-    for record in finished or records:
-        absent |= record[stored_answers.ABSENT_SCORES]
-    # A score that `uspace score` has stored is not absent, even if the traces cannot provide it.
-    for method in added:
+    complete_records = []
+    for record in records:
+        status_before_grading = record[columns.LIVE_STATUS]
+        if status_before_grading in columns.FINISHED_STATUSES:
+            complete_records.append(record)
+    reasons: dict[str, str] = {}
+    for record in complete_records or records:
+        reasons |= record[stored_answers.ABSENT_SCORES]
+    # A score that `uspace score` has added is not absent, even if the traces cannot provide it.
+    for method in added_methods:
         for name in method.scores:
-            absent.pop(name, None)
-    failed_formulas = absent.keys() & user_formulas().keys()
-    # A formula that failed has a column only if it gave values for other answers.
-    for name in failed_formulas.intersection(present_scores):
-        absent[name] = f"for some of the answers, {absent[name]}"
-    return absent
+            reasons.pop(name, None)
+    absent_formulas = reasons.keys() & user_formulas().keys()
+    partly_absent_formulas = absent_formulas.intersection(names_with_column)
+    for name in partly_absent_formulas:
+        reasons[name] = f"for some of the answers, {reasons[name]}"
+    return reasons
 
 
 def _optional_columns(
-    info: CellInfo, parts: Sequence[Cell], records: list[Record], verdicts: list[Verdict]
+    parts: Sequence[Cell], records: list[Record], grading: _Grading
 ) -> dict[str, list[Any]]:
-    """Return the optional columns of the `AnswerTable` that a run folder can fill."""
-    answers = _gather(records, columns.STORED_ANSWER)
-    # A built-in task's metric also grades failed answers, such as truncated ones.
+    """Return the optional columns of the answer table that a run folder can fill."""
+    answers: list[StoredAnswer | None] = _gather(records, columns.STORED_ANSWER)
+    # `CORRECT_DESPITE_FAILURE` is True or False only if a built-in task graded a failed answer.
     is_failed_but_graded = [
         record.get(stored_answers.CORRECT_DESPITE_FAILURE) is not None for record in records
     ]
     optional = {
         columns.QUESTION: _question_keys(parts, records),
         columns.WHY_UNGRADED: [
-            stored_answers.why_ungraded(info.rule, verdict, answer)
-            for verdict, answer in zip(verdicts, answers, strict=True)
+            stored_answers.why_ungraded(grading.rule, verdict, answer)
+            for verdict, answer in zip(grading.verdicts, answers, strict=True)
         ],
         columns.LIVE_STATUS: _gather(records, columns.LIVE_STATUS),  # The status before grading.
         columns.FORCED: _gather(records, columns.FORCED, False),
         columns.FAILED_BUT_GRADED: is_failed_but_graded,
         columns.PREDICTION: _gather(records, columns.PREDICTION, ""),
-        # The prediction as a built-in task's metric compares it, such as "1000" for "$1,000".
+        # The prediction as a built-in task compares it with the gold, such as "1000" for "$1,000".
         NORMALISED_PREDICTION: _gather(records, NORMALISED_PREDICTION, ""),
         columns.STORED_ANSWER: answers,
     }
-    # Each category of doubt has a share at the read-out, but only in a trace with coordinates.
+    # One column for each category of doubt, with its share of the doubt at the read-out. Only a
+    # trace with coordinates gives these shares.
     for name in columns.DOUBT_SHARES:
         if any(name in record for record in records):
             optional[name] = _gather(records, name, np.nan)
@@ -342,62 +385,73 @@ def _optional_columns(
 
 
 def _question_keys(parts: Sequence[Cell], records: list[Record]) -> list[str]:
-    """Return for each answer the key that is equal for equal questions.
+    """Return each answer's *question key*: a string that items with the same question share.
 
-    A run that was imported from an lm-eval log uses the keys that were saved from that log.
+    If the run was imported from an lm-eval log, the keys that the import saved take precedence.
     """
-    imported: dict[str, Any] = {}
+    import_data_by_id: dict[str, Any] = {}
     for part in parts:
         if part.run.settings.imported_from == LM_EVAL_LOG_IMPORT:
-            imported |= part.records(IMPORT_RECORD_KIND)
+            import_data_by_id |= part.records(IMPORT_RECORD_KIND)
     keys = []
     for record in records:
-        import_record = imported.get(record[columns.ID], {})
-        keys.append(import_record.get("question", record[columns.QUESTION]))
+        import_data = import_data_by_id.get(record[columns.ID], {})
+        keys.append(import_data.get("question", record[columns.QUESTION]))
     return keys
 
 
-def _question_form(answers: Sequence[StoredAnswer | None], *, is_builtin: bool) -> QuestionForm:
-    """Return the form of the keys that `_question_keys` gives.
+def _question_form(records: list[Record], *, is_builtin: bool) -> QuestionForm:
+    """Return what the cell's question keys are derived from.
 
-    The form is "identity" if the keys depend only on the questions themselves, and "prompt" if they
-    may also depend on the run's wording.
+    The result is "identity" if they depend only on the questions themselves. It is "prompt" if they
+    may also depend on the run's wording, which is always assumed for a built-in task.
     """
-    # `answer` is None if options were ranked, and an imported answer can come without its question.
-    has_questions = all(answer and answer.item.question for answer in answers)
-    return "identity" if has_questions and not is_builtin else "prompt"
+    if is_builtin:
+        return "prompt"
+    answers: list[StoredAnswer | None] = _gather(records, columns.STORED_ANSWER)
+    # An imported answer can come without its question.
+    all_have_questions = all(answer and answer.item.question for answer in answers)
+    return "identity" if all_have_questions else "prompt"
 
 
-def _label_origins(
-    answers: Sequence[StoredAnswer], grader: Grader, missing_ids: Sequence[str]
-) -> LabelOrigins:
-    """Find which labels came from another run or seed, and how many seeds repeat each answer.
+def _label_origins(records: list[Record], grader: Grader, *, n_missing: int) -> LabelOrigins:
+    """Collect the evidence for testing whether a partly labelled cell is a biased sample.
 
     An answer inherits the label of an identical answer in another run or seed. Answers that recur
-    are mostly right, so inherited labels are biased towards right answers. The result is used to
-    test a partly labelled cell for that bias.
+    are mostly right, so inherited labels go mostly to right answers. The evidence for each answer
+    is whether its label is inherited, and how many other seeds gave the same answer.
     """
-    # The cell has a row for each answer, followed by a row for each item whose request failed
-    # (`missing_ids`). The entries of those last rows stay False and 0.
-    size = len(answers) + len(missing_ids)
-    origins = LabelOrigins(from_other_run=np.zeros(size, bool), repeats=np.zeros(size, np.intp))
-    other_seeds = {
-        part: [
-            cell
-            for cell in Cell.all_in(part.run)
-            if cell.task == part.task and cell.seed != part.seed
-        ]
-        for part in {answer.cell for answer in answers}
-    }
+    # Only a generated answer can be labelled, so every record here has a `StoredAnswer`.
+    answers: list[StoredAnswer] = _gather(records, columns.STORED_ANSWER)
+    parts = {answer.cell for answer in answers}
+    other_seed_cells = {part: _cells_of_other_seeds(part) for part in parts}
+    # The cell's last rows are its missing answers, whose entries stay False and 0.
+    n_rows = len(answers) + n_missing
+    is_inherited = np.zeros(n_rows, bool)
+    n_repeats = np.zeros(n_rows, np.intp)
     for row, answer in enumerate(answers):
         trace = answer.trace()
         label = grader.store.find(LABELS, answer.cell, trace)
-        origins.from_other_run[row] = label is not None and not label["given_here"]
-        for cell in other_seeds[answer.cell]:
-            other = cell.find(trace.item_id)
-            if other and other.answer.strip() == trace.answer.strip():
-                origins.repeats[row] += 1
-    return origins
+        if label is not None:
+            is_inherited[row] = not label["given_here"]  # "Here" is this run and seed.
+        n_repeats[row] = _count_identical_answers(trace, other_seed_cells[answer.cell])
+    return LabelOrigins(from_other_run=is_inherited, repeats=n_repeats)
+
+
+def _cells_of_other_seeds(part: Cell) -> list[Cell]:
+    """Return the cells that hold the same run's answers to the same task under other seeds."""
+    cells = Cell.all_in(part.run)
+    return [cell for cell in cells if cell.task == part.task and cell.seed != part.seed]
+
+
+def _count_identical_answers(trace: Trace, cells: Sequence[Cell]) -> int:
+    """Return how many of the cells gave the same answer as `trace` to its item."""
+    count = 0
+    for cell in cells:
+        other_trace = cell.find(trace.item_id)
+        if other_trace and other_trace.answer.strip() == trace.answer.strip():
+            count += 1
+    return count
 
 
 def _is_greedy(settings: RunSettings) -> bool:
@@ -408,17 +462,19 @@ def _is_greedy(settings: RunSettings) -> bool:
     return settings.generation.is_greedy
 
 
-def _gather(records: list[Record], name: str, default: Any = None) -> list[Any]:
-    """Return each record's value under `name`."""
-    return [record.get(name, default) for record in records]
+def _gather(records: list[Record], key: str, default: Any = None) -> list[Any]:
+    """Return each record's value under `key`, or `default` for a record that has none."""
+    return [record.get(key, default) for record in records]
 
 
-def _stack(records: list[Record], name: str) -> NDArray | None:
-    """Stack the records' arrays under `name`, with a row of NaN for a record that has none.
+def _stack(records: list[Record], key: str) -> NDArray | None:
+    """Stack the records' arrays under `key`, with a row of NaN for a record that has none.
 
     Return None if no record has such an array, or if the arrays differ in shape.
     """
-    arrays = [record[name] for record in records if name in record]
-    if len({array.shape for array in arrays}) != 1:
+    arrays = [record[key] for record in records if key in record]
+    shapes = {array.shape for array in arrays}
+    if not arrays or len(shapes) > 1:
         return None
-    return np.array(_gather(records, name, np.full_like(arrays[0], np.nan)))
+    all_nan = np.full_like(arrays[0], np.nan)
+    return np.array([record.get(key, all_nan) for record in records])
