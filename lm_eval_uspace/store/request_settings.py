@@ -234,5 +234,6 @@ def request_mismatches(allowed: RequestValues, actual: RequestValues) -> list[Di
             diffs = [diff(candidate, request) for candidate in candidates]
             # For a dict such as `further_fields`, `diff` lists each key that differs. The most
             # similar allowed value is the one with the shortest list.
-            differences += min(diffs, key=len)
+            shortest = min(diffs, key=len)
+            differences += shortest
     return differences
