@@ -34,13 +34,13 @@ class NoStates:
     def __init__(self, scoring):
         pass
 
-    def has(self, trace_ref, with_pairs):
+    def has(self, trace_ref, with_gaps):
         return True
 
-    def is_finite(self, trace_ref, with_pairs):
+    def is_finite(self, trace_ref, with_gaps):
         return True
 
-    def make(self, trace_refs, with_pairs):
+    def make(self, trace_refs, with_gaps):
         pass
 
 

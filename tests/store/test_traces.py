@@ -138,7 +138,7 @@ def test_what_format_1_derived_from_its_traces_is_not_made_again(capsys):
     assert capsys.readouterr().out.count(f"{len(cases)} items done, 0 to score") == 2
     assert main([*words, "3"]) == 0
     assert f"samples: {len(cases)} to draw" in capsys.readouterr().out
-    assert all(GapStates(None).has(case, with_pairs=True) for case in cases)
+    assert all(GapStates(None).has(case, with_gaps=True) for case in cases)
     trace, sampling_seed = cell.read("1"), random_stream_seed(cell.seed, cell.task, "1")
     job = Job(trace.prompt_ids.tolist(), None, 16, sampling_seed=sampling_seed)
     assert cell.artifact("generated", "1", job.key).read()["tokens"] == trace.token_ids.tolist()

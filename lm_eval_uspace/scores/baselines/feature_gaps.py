@@ -11,8 +11,8 @@ four. With `--train_task A`, a cell of any other task is scored by a single fit 
 A that has the same seed. If people have labelled only some of the training cell's answers, and
 these are a biased sample, nothing is fitted and no scores are computed.
 
-In calls to `GapStates`, `with_pairs=True` means the ordinary state and the gaps, and
-`with_pairs=False` the ordinary state alone.
+In calls to `GapStates`, `with_gaps=True` means the ordinary state and the gaps, and
+`with_gaps=False` the ordinary state alone.
 """
 
 import logging
@@ -144,8 +144,8 @@ class FeatureGaps(ScoringMethod):
         mixes the values of two fits.
         """
         need_gaps, need_ordinary = self._missing_states(trace_refs)
-        self.states.make(need_gaps, with_pairs=True)
-        self.states.make(need_ordinary, with_pairs=False)
+        self.states.make(need_gaps, with_gaps=True)
+        self.states.make(need_ordinary, with_gaps=False)
         for cell in _distinct_cells(trace_refs):
             yield from self._score_cell(cell).items()
 
@@ -170,9 +170,9 @@ class FeatureGaps(ScoringMethod):
         usable_training = {}
         n_failed = 0
         for trace_ref, wrong in training.items():
-            if not self.states.has(trace_ref, with_pairs=True):
+            if not self.states.has(trace_ref, with_gaps=True):
                 n_failed += 1
-            elif self.states.is_finite(trace_ref, with_pairs=True):
+            elif self.states.is_finite(trace_ref, with_gaps=True):
                 usable_training[trace_ref] = wrong
         if n_failed > 0:
             message = "feature_gaps trains without %d items that it could not replay."
@@ -181,8 +181,8 @@ class FeatureGaps(ScoringMethod):
             # Retrying the failed replays may give enough to train on, so no result is stored yet.
             return {} if n_failed > 0 else dict.fromkeys(trace_refs, too_few_labels)
 
-        replayed = [ref for ref in trace_refs if self.states.has(ref, with_pairs=False)]
-        to_score = [ref for ref in replayed if self.states.is_finite(ref, with_pairs=False)]
+        replayed = [ref for ref in trace_refs if self.states.has(ref, with_gaps=False)]
+        to_score = [ref for ref in replayed if self.states.is_finite(ref, with_gaps=False)]
         # Every replayed trace starts as "non_finite". The loop overwrites those in `to_score`.
         results = dict.fromkeys(replayed, MethodResult(counts={"non_finite": 1}))
         for trace_ref, value in self._fit_and_predict(usable_training, to_score).items():
@@ -201,8 +201,8 @@ class FeatureGaps(ScoringMethod):
         splits = _make_splits(training, to_score)
         # This yields one pair per model layer: (states to train on, states to score).
         states_by_layer = zip(
-            self.states.layers(list(training), with_pairs=True),
-            self.states.layers(to_score, with_pairs=False),
+            self.states.layers(list(training), with_gaps=True),
+            self.states.layers(to_score, with_gaps=False),
             strict=True,
         )
         wrong = np.array(list(training.values()))
@@ -232,8 +232,8 @@ class FeatureGaps(ScoringMethod):
                 all_to_score += self.refs_by_cell[cell]
         only_scored = [ref for ref in all_to_score if ref not in all_training]
 
-        need_gaps = [ref for ref in all_training if not self.states.has(ref, with_pairs=True)]
-        need_ordinary = [ref for ref in only_scored if not self.states.has(ref, with_pairs=False)]
+        need_gaps = [ref for ref in all_training if not self.states.has(ref, with_gaps=True)]
+        need_ordinary = [ref for ref in only_scored if not self.states.has(ref, with_gaps=False)]
         return need_gaps, need_ordinary
 
     def _training_set(self, cell: Cell) -> TrainingSet:

@@ -102,32 +102,32 @@ class GapStates:
 
     If the baseline is fitted on an item, the item's file holds [layers, 4, d]: the ordinary state,
     followed by the three pairs' gaps. Other items need only the ordinary state, so their files hold
-    [layers, 1, d]. In all methods, `with_pairs` says whether the gaps are needed. A gap is NaN if
+    [layers, 1, d]. In all methods, `with_gaps` says whether the gaps are needed. A gap is NaN if
     an instruction makes the prompt too long for the model.
     """
 
     def __init__(self, scoring: ScoringContext) -> None:
         self.scoring = scoring
 
-    def has(self, trace_ref: TraceRef, with_pairs: bool) -> bool:
-        """Return whether an item's ordinary state is stored, and its gaps too if `with_pairs`."""
+    def has(self, trace_ref: TraceRef, with_gaps: bool) -> bool:
+        """Return whether an item's ordinary state is stored, and its gaps too if `with_gaps`."""
         # One layer is enough to see the shape: [1, 4, d] with gaps, and [1, 1, d] without.
         first_layer = _states_artifact(trace_ref).read_array(slice(0, 1))
         if first_layer is None:
             return False
         has_gaps = first_layer.shape[1] > 1
-        return has_gaps or not with_pairs
+        return has_gaps or not with_gaps
 
-    def make(self, trace_refs: Sequence[TraceRef], with_pairs: bool) -> None:
+    def make(self, trace_refs: Sequence[TraceRef], with_gaps: bool) -> None:
         """Compute and store the states that are not stored yet.
 
         If an item's replay fails, as when it runs out of memory, it is skipped with a warning.
         """
-        missing = [trace_ref for trace_ref in trace_refs if not self.has(trace_ref, with_pairs)]
+        missing = [trace_ref for trace_ref in trace_refs if not self.has(trace_ref, with_gaps)]
         if not missing:
             return
         # `forced_runner` is the loaded model, ready for replays.
-        replay_group = partial(self._replay_group, self.scoring.recorder.forced_runner, with_pairs)
+        replay_group = partial(self._replay_group, self.scoring.recorder.forced_runner, with_gaps)
         with Progress("Replaying for feature_gaps", len(missing)) as bar:
             for cell_refs in split_by_cell(missing):
                 # Traces of similar length share a batch with little padding.
@@ -136,14 +136,14 @@ class GapStates:
                     _states_artifact(trace_ref).write_array(states)
                     bar.finish_one()
 
-    def is_finite(self, trace_ref: TraceRef, with_pairs: bool) -> bool:
-        """Return whether a stored ordinary state is finite, and its gaps too if `with_pairs`."""
+    def is_finite(self, trace_ref: TraceRef, with_gaps: bool) -> bool:
+        """Return whether a stored ordinary state is finite, and its gaps too if `with_gaps`."""
         states = _read_states(trace_ref, _ALL_LAYERS)
-        if not with_pairs:
+        if not with_gaps:
             states = states[:, :1]
         return bool(np.isfinite(states).all())
 
-    def layers(self, trace_refs: Sequence[TraceRef], with_pairs: bool) -> Iterator[Floats32]:
+    def layers(self, trace_refs: Sequence[TraceRef], with_gaps: bool) -> Iterator[Floats32]:
         """Yield the stored states one layer at a time, as [items, 4, d] or [items, 1, d].
 
         All layers of a large model together would fill the memory.
@@ -153,11 +153,11 @@ class GapStates:
             rows = []
             for trace_ref in trace_refs:
                 states = _read_states(trace_ref, slice(layer, layer + 1))[0]
-                rows.append(states if with_pairs else states[:1])
+                rows.append(states if with_gaps else states[:1])
             yield np.stack(rows)
 
     def _replay_group(
-        self, runner: ModelRunner, with_pairs: bool, trace_refs: Sequence[TraceRef]
+        self, runner: ModelRunner, with_gaps: bool, trace_refs: Sequence[TraceRef]
     ) -> list[Floats32]:
         """Replay some items, and return for each one the array that its file will hold."""
         traces = [trace_ref.trace() for trace_ref in trace_refs]
@@ -168,7 +168,7 @@ class GapStates:
             return self._replay(runner, traces, instruction)
 
         gaps = []
-        if with_pairs:
+        if with_gaps:
             for positive, negative in INSTRUCTION_PAIRS.values():
                 gaps.append(states_under(positive) - states_under(negative))
         ordinary_states = states_under("")
