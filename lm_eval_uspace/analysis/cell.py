@@ -1,14 +1,18 @@
 """One cell of an `AnswerTable`: the answers of one model to one task under one seed.
 
-Every statistic is computed cell by cell, and then averaged. A `ScoredCell` is a slice of the
-table's rows that offers its columns as NumPy arrays. Its `CellInfo` holds the facts that apply to
-the whole cell, such as the model's name and the grading rule.
+Every statistic is computed cell by cell, and then averaged. A `ScoredCell` holds a cell's rows of
+the table, whatever their status, and offers the columns as NumPy arrays. Its `CellInfo` holds the
+facts that apply to the whole cell, such as the model's name and the grading rule.
 
-Each answer has both a status and a class. The status says whether the answer could be graded. The
-class says how it enters the results: scored, failed, undecided, lacking or unsampled. If only a
-random sample of a cell was labelled, the answers outside that sample are *unsampled*, whatever
-their status. A lacking answer either awaits a judge or a label, or is *missing* because its
-request broke off.
+An answer's *status* says whether it could be graded. Its *class* says how the results treat it:
+
+- scored: The status is `scored`, which means that the answer was graded as right or wrong.
+- failed: The status says why there is nothing to grade, as `truncated` does.
+- undecided: The status is `ungraded`, because the rule could not tell if the prediction is right.
+- lacking: The status is `ungraded`, because the answer awaits a judge or a label. Or the status is
+  `missing`, because the request broke off. A missing answer is only counted, and has no row.
+- unsampled: Only a random sample of the cell was labelled, and the answer is outside that sample.
+  This class takes the place of the one that the status would give.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,9 +28,8 @@ from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis import columns, counting
 from lm_eval_uspace.analysis.counting import Shortfall
+from lm_eval_uspace.analysis.stats import bins, bootstrap
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Observations
-from lm_eval_uspace.analysis.stats.bins import usable_share
-from lm_eval_uspace.analysis.stats.bootstrap import measure
 from lm_eval_uspace.data.item import Item, ItemSet
 from lm_eval_uspace.data.tables.csv_text import fit_spreadsheet_cell
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
@@ -37,14 +40,14 @@ from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.grouping import group_by
 
 QuestionForm = Literal["identity", "text", "prompt"]
-"""The form of a cell's question keys. Only keys of the same form can be compared.
+"""The form of a cell's *question keys*: strings that are equal for rows with the same question.
 
-A *question key* is a string that is equal for rows that ask the same question. Its forms are:
+Rows of different cells get the same matched id if their keys have the same form and are equal.
 
 - `identity`: a hash of the question's content, without the run's wording (`Item.identity`).
 - `text`: the question's text, as a score table gives it.
-- `prompt`: a hash that may include the run's wording, as for a built-in task. Such a key finds
-  repeated questions within one cell, but cannot match questions across cells.
+- `prompt`: a hash of the whole prompt, or of unknown content. Such a key can depend on the wording,
+  so it only finds repeated questions within one cell. Across cells, the ids are used instead.
 """
 
 
@@ -61,27 +64,28 @@ class StoredAnswer:
     """A generated answer in a run folder: its text, and each rule's verdict on it."""
 
     cell: Cell
-    """The folder that holds its trace."""
+    """The cell on disk, in which the answer's trace is stored."""
     item: Item
     text: str
-    """The answer without its thinking, cut to what a spreadsheet's cell can hold."""
+    """The answer without its thinking, shortened if it is too long for a spreadsheet."""
     verdicts: dict[str, Verdict]
     """The verdicts by rule name.
 
-    If any answer of the cell has a label, there is also the key "labels". It holds this answer's
-    label, or else the verdict of the cell's grading rule.
+    If any answer of the cell has a label, every answer also has a verdict named "labels". That
+    verdict is the answer's label if there is one, and otherwise the grading rule's verdict.
     """
     thinks: bool
     """Whether the model wrote any thinking before the answer."""
     ending: TokenEnding | None
-    """How the trace ends: with or without the stop token, and with which text after the answer.
+    """Whether the scores include a stop token, and which generated text follows the answer.
 
-    None if the answer failed, or if the trace lacks its tokens' log-probabilities or texts.
+    A gate uses this to check that new answers end like the ones that it was fitted on. None if the
+    answer failed, or if the trace has no log-probabilities or no texts for its tokens.
     """
 
     @property
     def texts(self) -> tuple[str, str, str]:
-        """The question, the golds and the answer, as they are written to a CSV file."""
+        """The question, the golds and the answer, for a person to read in a CSV file."""
         question = fit_spreadsheet_cell(self.item.question_with_background)
         golds = fit_spreadsheet_cell(" | ".join(self.item.golds))
         return question, golds, self.text
@@ -93,24 +97,25 @@ class StoredAnswer:
 
 @dataclass(frozen=True, eq=False)
 class CellInfo:
-    """The facts that apply to a whole cell. A fact that the input lacks keeps its default."""
+    """The facts that apply to a whole cell. A fact that the input omits keeps its default."""
 
     model: str
     task: str
     seed: str
+    """The seed as text. It can be empty for a score table."""
     source: Path
-    """The run folder or file that the answers were read from."""
+    """The run folder or file that the answers were read from (not the run's back end)."""
     scores: tuple[str, ...] = ("length",)
     """The names of the scores that the cell has. `length` is always among them."""
     fitted: frozenset[str] = frozenset()
     """The names of the scores that we fitted on the verdicts, such as `combined`.
 
-    They are listed for each cell, since a user's own score can also be named `combined`.
+    The name alone does not tell, since a user's score table can also have a column `combined`.
     """
     costly_scores: frozenset[str] = frozenset()
-    """The scores that need further passes or samples, and so do not come free with an answer."""
+    """The names of the scores that need further passes or samples, such as the baselines."""
     formulas: Mapping[str, FormulaRecord] = field(default_factory=dict)
-    """For each user's score in a run folder, the formula that gave its values."""
+    """The formula of each user-defined score in a run folder, by the score's name."""
     unit: str = ""
     """The unit of `length`, such as "tokens". Empty where it is not known."""
     rule: str = ""
@@ -118,47 +123,52 @@ class CellInfo:
     uses_labels: bool = False
     """Whether the cell has labels, and the results use them in place of the verdicts of `rule`."""
     question_form: QuestionForm = "prompt"
+    """The form of the question keys. With the default, cells are matched by their ids alone."""
     has_ids: bool = True
     """False for a score table without ids, whose rows are numbered instead."""
     has_statuses: bool = True
-    """False for a score table that does not say which answers were finished."""
+    """False for a score table that does not say which answers failed."""
     is_named: bool = True
     """False for a score table that names no model. `model` is then taken from the file's name."""
     is_graded_by_gold: bool = False
-    """True for a score table whose verdicts we computed from its golds and predictions."""
+    """True only for a score table whose verdicts we computed from its golds and predictions."""
     is_log: bool = False
-    """Whether `source` is an lm-eval log, which has verdicts but no scores of its own."""
+    """Whether `source` is a log that lm-eval wrote. It has verdicts but no uncertainty scores."""
     is_greedy: bool = False
     """Whether decoding was greedy, so that other seeds would give the same answers."""
     ranks_options: bool = False
-    """Whether options were ranked by log-likelihood, so that nothing was generated."""
+    """Whether the model ranked multiple-choice options by log-likelihood, and generated nothing."""
     item_set: ItemSet | None = None
     """The origin, number and hashes of the task's items. None unless `source` is a run folder."""
     date: datetime | None = None
     """When the run last added to the cell, or None if that is not known."""
     shortfall: Shortfall = field(default_factory=Shortfall)
-    """How many answers are lacking, and for which reasons."""
+    """How many answers are lacking and why, and whether the labelled ones are a biased sample."""
     pending: int = 0
-    """The number of items that are left out because the run is unfinished.
+    """The number of items that have no row because the run has not ended.
 
-    They are the first unfinished item in the shuffled order and all items after it, finished or
-    not. Short answers finish first, so keeping every finished item would bias the sample.
+    The rows stop at the first item in the shuffled order that has no answer yet. Later answers are
+    left out too, since short answers arrive first and would bias the sample.
     """
     damaged: Sequence[Path] = ()
-    """Trace files that cannot be read. Like the pending items, they have no row."""
+    """The trace files that cannot be read. Their items have no row."""
     n_in_other_shards: int = 0
     """The number of the run's items that belong to shards which were not read."""
     states: NDArray[np.float32] | None = None
-    """[answers, hidden size] Each answer's read-out, or None if the run stored none."""
-    shares_by_tenth: Floats | None = None
-    """[answers, 10, 4] The shares of the four categories of doubt in each tenth of the thinking.
+    """Each answer's read-out, with the shape [answers, hidden size]. None if the run stored none.
 
-    None if the run has no basis.
+    This array and the next cover all answers that were read. `ScoredCell` has properties of the
+    same names, which select the entries for its current rows.
+    """
+    shares_by_tenth: Floats | None = None
+    """How each answer's doubt divides among the four categories, in each tenth of its thinking.
+
+    The shape is [answers, 10, 4]. None if the run has no basis.
     """
 
     @property
     def rule_in_use(self) -> str:
-        """The name of the verdicts that the results use: "labels" if `uses_labels`, else `rule`."""
+        """What the results are graded by: "labels" if `uses_labels`, and otherwise `rule`."""
         return LABELS if self.uses_labels else self.rule
 
     @property
@@ -174,31 +184,34 @@ class CellInfo:
 
 @dataclass(frozen=True, eq=False)
 class ScoredCell:
-    """The answers of one cell, sorted by id. Each array has one value per row of `rows`."""
+    """The answers of one cell, sorted by id, with their scores.
+
+    Each array has one entry for each answer in `rows`. Cells are compared by identity (`eq=False`),
+    so that they can be dictionary keys.
+    """
 
     info: CellInfo
     rows: pd.DataFrame
     """The cell's rows of the `AnswerTable`. Missing answers have no row here (see `n_missing`)."""
 
     def with_rows(self, rows: pd.DataFrame, **info_changes: Any) -> "ScoredCell":
-        """Return a cell with other rows, such as a subset of this cell's rows.
+        """Return a copy with other rows, and with any fields of `info` set to `info_changes`.
 
-        `info_changes` gives new values for fields of `info`.
-
-        The answers' classes and `info.shortfall` are not recomputed, so a subset of an incomplete
-        cell is still reported as incomplete.
+        The answers' classes and `info.shortfall` are not recomputed. So if a cell lacks many
+        answers, any subset of its rows is reported as lacking them too.
         """
         return ScoredCell(replace(self.info, **info_changes), rows)
 
     def with_scores(self, scores: Mapping[str, Floats]) -> "ScoredCell":
-        """Return a copy of the cell in which `scores` replaces all the current scores."""
-        kept = self.rows.drop(columns=[columns.score_column(name) for name in self.info.scores])
+        """Return a copy that has these scores and no others. They must include `length`."""
+        old_names = [columns.score_column(name) for name in self.info.scores]
         new_columns = {columns.score_column(name): values for name, values in scores.items()}
-        rows = pd.concat([kept, pd.DataFrame(new_columns, index=kept.index)], axis=1)
-        # All cells of a table share its columns. If another cell has one of the new scores, `kept`
-        # already has an empty column for that score. Drop the empty column.
-        rows = rows.loc[:, ~rows.columns.duplicated(keep="last")]
-        return self.with_rows(rows, scores=tuple(scores))
+        other_columns = self.rows.drop(columns=old_names)
+        rows = pd.concat([other_columns, pd.DataFrame(new_columns, index=self.rows.index)], axis=1)
+        # The rows also have an empty column for each score that only other cells of the table have.
+        # If a new column has the same name, it replaces the empty one.
+        is_replaced = rows.columns.duplicated(keep="last")
+        return self.with_rows(rows.loc[:, ~is_replaced], scores=tuple(scores))
 
     # Names.
 
@@ -230,22 +243,23 @@ class ScoredCell:
 
     @cached_property
     def questions(self) -> list[str] | None:
-        """Each row's question key, or None if the input does not include the questions."""
-        questions = self.rows[columns.QUESTION].tolist()
-        return questions if any(questions) else None
+        """Each answer's question key (see `QuestionForm`), or None if no question is known."""
+        keys = self.rows[columns.QUESTION].tolist()  # The key of an unknown question is "".
+        return keys if any(keys) else None
 
     @cached_property
     def status(self) -> NDArray:
+        """Each answer's status."""
         return self.rows[columns.STATUS].to_numpy()
 
     @cached_property
     def has_verdict(self) -> Bools:
-        """The rows that were graded right or wrong. Unlike `scored`, they can be unsampled."""
+        """Whether each answer has the status `scored`. Its class is then scored or unsampled."""
         return self.status == columns.SCORED
 
     @cached_property
     def wrong(self) -> Bools:
-        """Whether each answer is wrong. An answer that has no verdict is marked as wrong too."""
+        """False for each answer that was graded as right. True for all others, even if ungraded."""
         return self.rows[columns.WRONG].to_numpy()
 
     @property
@@ -259,15 +273,12 @@ class ScoredCell:
 
     @cached_property
     def answers(self) -> list[StoredAnswer]:
-        """Each row's stored answer, if the answers were generated into a run folder.
-
-        Otherwise the column holds None in every row, and the list is empty.
-        """
+        """The stored answer of every row if the cell is from a run folder, and otherwise []."""
         return [answer for answer in self.rows[columns.STORED_ANSWER].tolist() if answer]
 
     @cached_property
     def scores(self) -> dict[str, Floats]:
-        """Each score's values, by name. A value is NaN where an answer lacks the score."""
+        """Each score's values, by name. NaN where an answer does not have the score."""
         return {name: self.rows[columns.score_column(name)].to_numpy() for name in self.info.scores}
 
     @property
@@ -276,52 +287,53 @@ class ScoredCell:
 
     @property
     def states(self) -> NDArray[np.float32] | None:
-        """[rows, hidden size] The part of `info.states` that belongs to this cell's rows."""
-        return self._array_rows(self.info.states)
+        """The entries of `info.states` for the answers in `rows`."""
+        return self._select_current_answers(self.info.states)
 
     @property
     def shares_by_tenth(self) -> Floats | None:
-        """[rows, 10, 4] The part of `info.shares_by_tenth` that belongs to this cell's rows."""
-        return self._array_rows(self.info.shares_by_tenth)
+        """The entries of `info.shares_by_tenth` for the answers in `rows`."""
+        return self._select_current_answers(self.info.shares_by_tenth)
 
     def column(self, score: str) -> Floats:
         """Return a score's values, which are all NaN if the cell does not have that score."""
         return self.scores[score] if score in self.scores else np.full(len(self.rows), np.nan)
 
     def aligned_column(self, score: str, *, controlled: bool) -> Floats | None:
-        """Return a fitted score's aligned values, or None if the score has none.
+        """Return the aligned values of a weak fitted score, or None for any other score.
 
-        Each cross-validation fold is scored by a different fit. One fit may give higher values than
-        the others, to all answers or only to the long ones, say. The *aligned* values have such
-        differences removed. They are computed only for a score that is near chance, because the
-        differences hardly affect a better score's metrics.
+        A fitted score is cross-validated, so each fold of the questions is scored by a different
+        fit. If one fit gives higher values than the others, that distorts the metrics of a *weak*
+        score: one that is not clearly better than chance. The *aligned* values have the offsets
+        between the folds subtracted. They are NaN wherever the score is NaN.
 
         Args:
             score: The score's name.
-            controlled: If False, the folds agree on average, which is enough for a raw metric. If
-                True, they agree among answers of similar length, as a length-controlled metric
-                needs.
+            controlled: Whether the values are for a length-controlled metric. Such a metric
+                compares answers of similar length, so a fold's offset is then estimated as a
+                function of length, and not as one constant.
         """
-        column = columns.aligned_column(score, controlled=controlled)
-        # The column exists but is empty if only other cells of the table have aligned values.
-        if column not in self.rows or self.rows[column].isna().all():
+        column_name = columns.aligned_column(score, controlled=controlled)
+        if column_name not in self.rows.columns:
             return None
-        lacks_score = np.isnan(self.column(score))
-        return np.where(lacks_score, np.nan, self.rows[column].to_numpy())
+        aligned = self.rows[column_name]
+        if aligned.isna().all():  # Only other cells of the table have aligned values.
+            return None
+        return np.where(np.isnan(self.column(score)), np.nan, aligned.to_numpy())
 
-    # Masks that select rows, mostly by the answers' class.
+    # Boolean masks over the answers.
 
     @cached_property
     def scored(self) -> Bools:
-        """The rows whose class is scored: they have a verdict, and are not unsampled."""
-        return self._is_in(counting.SCORED)
+        """The answers of the class scored: those graded as right or wrong, unless unsampled."""
+        return self._has_class(counting.SCORED)
 
     @property
     def measured_rows(self) -> Bools:
-        """The rows on which metrics are computed, which are normally the scored rows.
+        """The answers on which the scores' metrics are computed, normally the scored ones.
 
-        The mask is all False if many answers lack a label and the labelled answers are a biased
-        sample, for example because mostly short answers were labelled.
+        No answer is selected if the labelled answers are a biased sample and also cover too little
+        of the cell, as when only the shortest tenth was labelled.
         """
         if self.info.shortfall.is_too_biased_to_measure:
             return np.zeros_like(self.scored)
@@ -329,19 +341,19 @@ class ScoredCell:
 
     @cached_property
     def failed(self) -> Bools:
-        return self._is_in(counting.FAILED)
+        return self._has_class(counting.FAILED)
 
     @cached_property
     def undecided(self) -> Bools:
-        return self._is_in(counting.UNDECIDED)
+        return self._has_class(counting.UNDECIDED)
 
     @property
     def unsampled(self) -> Bools:
-        return self._is_in(counting.UNSAMPLED)
+        return self._has_class(counting.UNSAMPLED)
 
     @property
     def counted(self) -> Bools:
-        """The rows that enter the results, which are all but the lacking and unsampled ones."""
+        """The answers that some way of counting includes: all but the lacking and unsampled."""
         return self.scored | self.failed | self.undecided
 
     @cached_property
@@ -355,15 +367,15 @@ class ScoredCell:
 
     @cached_property
     def finished_rows(self) -> Bools:
-        """The answers that a deployed gate could keep, because they look complete.
+        """The answers that the model finished, going by their status before grading.
 
-        A deployed gate does not grade, so it sees only `LIVE_STATUS`, the status before grading.
-        For example, it can keep a complete answer in which a rule later finds no prediction.
+        A gate decides on new answers without grading them, so it can keep any of these. That
+        includes an answer in which a rule later finds no prediction.
         """
         return self.rows[columns.LIVE_STATUS].isin(columns.FINISHED_STATUSES).to_numpy()
 
     def scored_rows_with(self, *scores: str) -> Bools:
-        """Return which rows are scored and have all of these scores."""
+        """Return a mask of the answers of the class scored that have values for all `scores`."""
         selected = self.scored.copy()
         for name in scores:
             selected &= ~np.isnan(self.column(name))
@@ -383,16 +395,17 @@ class ScoredCell:
 
     @property
     def n_missing(self) -> int:
+        """The number of answers whose request broke off."""
         return self.info.shortfall.counts[MISSING]
 
     @property
     def n_asked(self) -> int:
-        """The number of items that were asked, with or without a row here."""
+        """The number of items that the cell is meant to have, apart from those of unread shards."""
         return len(self.rows) + self.n_missing + self.info.pending + len(self.info.damaged)
 
     @property
     def lacks_many_answers(self) -> bool:
-        """Whether so many answers are lacking that no comparison gets a verdict."""
+        """Whether over `MAX_MISSING_SHARE` of the answers are lacking, too many to compare on."""
         return self.info.shortfall.is_large
 
     @cached_property
@@ -402,45 +415,46 @@ class ScoredCell:
 
     @cached_property
     def is_nearly_fully_graded(self) -> bool:
-        """Whether `acc_all` and `auroc_all`, which count failed answers as wrong, are defined.
+        """Whether the only ungraded answers, if any, are a few of the class undecided.
 
-        They need a verdict on every complete answer, even an unsampled one. But a string rule
-        leaves some answers undecided in most large runs. The two metrics skip these as if they were
-        missing, provided that their share is within the limit for missing answers.
+        The metrics over all answers (`acc_all`, `auroc_all`) are reported only if this is true.
+        They cannot require `is_fully_graded`, since a string rule leaves some answers undecided in
+        most large runs. So they skip those answers, up to the same share as may be missing.
         """
-        all_ungraded_are_undecided = self.undecided[self._ungraded].all()
+        has_other_ungraded = (self._ungraded & ~self.undecided).any()  # Lacking or unsampled.
         has_few_undecided = self.undecided.sum() <= MAX_MISSING_SHARE * len(self.rows)
-        return bool(all_ungraded_are_undecided and has_few_undecided)
+        return bool(has_few_undecided and not has_other_ungraded)
 
     @property
     def can_be_matched(self) -> bool:
         """Whether the answers can be paired with another cell's, by id or by question text."""
-        has_texts = self.info.question_form == "text" and self.questions is not None
-        return self.info.has_ids or has_texts
+        has_question_texts = self.info.question_form == "text" and self.questions is not None
+        return self.info.has_ids or has_question_texts
 
     @cached_property
     def usable_share(self) -> float:
-        """The share of the scored answers in length bins that can give an AUROC.
-
-        Such a bin has at least 20 answers, with both right and wrong ones among them.
-        """
-        return usable_share(self.wrong[self.scored], self.length[self.scored])
+        """The share of the scored answers that lie in a usable bin."""
+        return bins.usable_share(self.wrong[self.scored], self.length[self.scored])
 
     def measure(self, scores: Sequence[str], metrics: Sequence[str], rows: Bools) -> Floats:
-        """Compute metrics on some rows, without intervals. The shape is [scores, metrics]."""
+        """Compute each score's metrics, without intervals, on the answers in the mask `rows`.
+
+        The result has the shape [scores, metrics].
+        """
         values = np.array([self.column(name)[rows] for name in scores])
-        return measure(Observations(self.wrong[rows], self.length[rows], values), metrics)
+        observations = Observations(wrong=self.wrong[rows], length=self.length[rows], scores=values)
+        return bootstrap.measure(observations, metrics)
 
     @property
     def _ungraded(self) -> Bools:
-        """The rows with the status `ungraded`: they are undecided, or await a judge or a label."""
         return self.status == UNGRADED
 
-    def _is_in(self, answer_class: str) -> Bools:
-        return self.rows[columns.COUNTS_AS].to_numpy() == answer_class
+    def _has_class(self, answer_class: str) -> Bools:
+        classes = self.rows[columns.COUNTS_AS].to_numpy()
+        return classes == answer_class
 
-    def _array_rows(self, array: NDArray | None) -> NDArray | None:
-        """Return the entries of an array in `info` for `self.rows`, which may be only a subset."""
+    def _select_current_answers(self, array: NDArray | None) -> NDArray | None:
+        """Reduce an array over all answers that were read to the answers in `rows`."""
         if array is None:
             return None
         indices_in_array = self.rows[columns.ARRAY_ROW].to_numpy()
@@ -453,9 +467,10 @@ def model_and_task(model: str, task: str) -> str:
 
 
 def comparable_groups(cells: Sequence[ScoredCell]) -> list[list[ScoredCell]]:
-    """Group cells by model, and by whether the model generated text or ranked options.
+    """Split the cells into the groups that may be averaged or fitted together for one model.
 
-    Those two types of task have different scores, so they are never averaged or fitted together.
+    A model's option-ranking cells form a separate group, because they have different scores from
+    the cells in which it generated text.
     """
     return list(group_by(cells, lambda cell: (cell.model, cell.info.ranks_options)).values())
 

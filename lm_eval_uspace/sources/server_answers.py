@@ -1,11 +1,13 @@
-"""Get a server's completions for a run: read the stored ones, and request the others.
+"""Get a server's completions for a run: read the stored ones, and fetch the others.
 
-`ServerSource` hands its requests to `ServerAnswers`, which sends them in parallel, stores each
-completion at once, and watches for signs of a bad setup. `CompletionReuse` finds the completions
-that other runs have already paid for.
+`ServerAnswers` fetches completions in parallel, stores each one at once, and watches for signs of a
+bad setup. `CompletionReuse` finds the completions that have already been paid for.
+
+A *request* is an `AnswerRequest`: one answer that the caller wants. Its *body* is the JSON that is
+sent to the server, unless a completion for that body is already stored.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +16,7 @@ from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.completion_store import CompletionStore
 from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.chat.request_builder import RequestBuilder, conversation
-from lm_eval_uspace.sources.chat.source import ItemCompletion, TraceMaker
+from lm_eval_uspace.sources.chat.source import ItemCompletion, RequestCompletions, TraceMaker
 from lm_eval_uspace.sources.monitor import MAX_UNUSABLE_FROM_SERVER, GenerationMonitor
 from lm_eval_uspace.sources.source import AnswerRequest, RequestTraces, ReusePlan, ReusePolicy
 from lm_eval_uspace.store.backends import ServerSettings
@@ -25,25 +27,25 @@ from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.utils.console import OnceLogger
 from lm_eval_uspace.utils.errors import UspaceError
 
-# With the option replay=, local weights replay each answer. This many answers are requested and
-# replayed first. If the weights do not match the server, the run stops before the rest are sent.
-_FIRST_REPLAY_BATCH_SIZE = 8
-# The length in tokens of the shortest answer that is not empty: one token and the stop token.
-_SHORTEST_ANSWER = 2
+# In a run with a replay, this many answers are replayed before any others are fetched. So if the
+# replay shows that the local weights are not the server's model, little money has been spent.
+_N_REPLAYED_FIRST = 8
+# The fewest tokens that a generation needs to not count as empty: one of text and the stop token.
+_MIN_GENERATED_TOKENS = 2
 
 
 class ServerAnswers:
-    """Gets the completions that answer requests.
+    """Answers requests with a server's completions.
 
     Args:
-        builder: Builds and sends the requests.
-        reader: Splits a completion into its thinking and its answer.
+        builder: Builds each request's body, and sends it through its client, `builder.server`.
+        reader: Splits a completion into its thinking and its answer, and makes a trace of it.
         is_replayed: Whether local weights will replay the answers. A replay supplies any signals
-            that a completion lacks.
+            that a completion does not have.
 
     Attributes:
-        store: Where completions are kept. `ServerSource` replaces the initial store with one for
-            its run, as soon as the run is known.
+        store: Where completions are kept. The initial store belongs to no run and keeps nothing.
+            `ServerSource` replaces it when a run is opened.
     """
 
     def __init__(
@@ -62,184 +64,217 @@ class ServerAnswers:
         requests: Sequence[AnswerRequest],
         monitor: GenerationMonitor,
     ) -> RequestTraces:
-        """Get each request's completion, from the store or the server, and yield its trace.
+        """Yield (request, trace) for each request that gets an answer, in no fixed order.
 
         Args:
             make_traces: Turns completions into traces, with or without a replay.
-            monitor: Shows the progress, and stops the run if its first answers are all unusable.
+            monitor: Shows the progress, and can abort a run in which no answer can be graded.
         """
+        ordered = self._retries_last(setup, requests)
+        n_first = _N_REPLAYED_FIRST if self.is_replayed else 0
+        for group in (ordered[:n_first], ordered[n_first:]):
+            yield from make_traces(self._stored_then_fetched(setup, group, monitor))
 
-        def failed_before(request: AnswerRequest) -> bool:
-            if request.reuse:  # Its completion is stored, so it will not be sent.
-                return False
-            return self.store.has_failed(request, self.builder.body(setup, request))
+    def _retries_last(self, setup: Setup, requests: Sequence[AnswerRequest]) -> list[AnswerRequest]:
+        """Return the requests, with those that met a server error in an earlier attempt last.
 
-        # Requests that failed before come last, so that they cannot hold up the others.
-        ordered = sorted(requests, key=failed_before)
-        first_batch_size = _FIRST_REPLAY_BATCH_SIZE if self.is_replayed else 0
-        first_batch, main_batch = ordered[:first_batch_size], ordered[first_batch_size:]
-        for batch in (first_batch, main_batch):
-            yield from make_traces(self._completions(setup, batch, monitor))
+        Too many errors in a row abort the run, so such requests could otherwise block the others.
+        """
+        retries, others = [], []
+        for request in requests:
+            will_be_sent = not _has_stored_completion(request)
+            if will_be_sent and self.store.has_failed(request, self.builder.body(setup, request)):
+                retries.append(request)
+            else:
+                others.append(request)
+        return others + retries
 
-    def _completions(
+    def _stored_then_fetched(
         self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
-    ) -> Iterator[tuple[AnswerRequest, ItemCompletion]]:
-        """Yield the stored completions, and then the others as the server sends them."""
-        # `request.reuse` is set if a completion is stored. The caller resets it to None when it
-        # saves the trace, so both lists must be made before the first yield.
-        stored = [request for request in requests if request.reuse]
-        to_send = [request for request in requests if not request.reuse]
+    ) -> RequestCompletions:
+        """Yield (request, completion) for the stored completions, and then for the new ones."""
+        # Make both lists before the first yield, since saving a trace clears `request.reuse`.
+        stored = [request for request in requests if _has_stored_completion(request)]
+        to_fetch = [request for request in requests if not _has_stored_completion(request)]
         for request in stored:
-            completion = self._get_completion(setup, request)
-            yield request, self._item_completion(setup, request, completion)
-        if not to_send:
-            return
+            completion = self._read_or_fetch(setup, request)
+            self._check_for_bad_setup(setup, request, completion)
+            yield request, _with_item(setup, request, completion)
+        if to_fetch:
+            yield from self._fetch_in_parallel(setup, to_fetch, monitor)
 
-        self.builder.prepare(setup, to_send)  # Checks the server once, before the threads start.
-        may_stop_early = self._may_stop_early(to_send)
+    def _fetch_in_parallel(
+        self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
+    ) -> RequestCompletions:
+        """Yield (request, completion) as each completion arrives, and show the progress."""
+        # Test what the server supports now, so that each worker thread does not repeat the tests.
+        self.builder.prepare(setup, requests)
+        can_abort = self._can_abort(requests)
 
-        def send(request: AnswerRequest) -> Completion:
-            completion = self._get_completion(setup, request)
-            if may_stop_early and not monitor.has_usable_answer:
-                self._check_usable(monitor, setup, request, completion)
+        def fetch_in_worker(request: AnswerRequest) -> Completion:
+            completion = self._read_or_fetch(setup, request)
+            # An error raised in a worker ends the sending at once, even if the loop below is
+            # waiting for a replay.
+            if can_abort and not monitor.has_usable_answer:
+                self._abort_if_none_can_be_graded(monitor, setup, request, completion)
             return completion
 
-        with monitor.progress_bar(len(to_send)):
-            for request, completion in self.builder.server.map_concurrently(to_send, send):
+        server = self.builder.server
+        with monitor.progress_bar(len(requests)):
+            for request, completion in server.map_concurrently(requests, fetch_in_worker):
                 monitor.add_tokens(completion.length)
                 monitor.finish_one()
-                yield request, self._item_completion(setup, request, completion)
+                self._check_for_bad_setup(setup, request, completion)
+                yield request, _with_item(setup, request, completion)
 
-    def _may_stop_early(self, to_send: Sequence[AnswerRequest]) -> bool:
-        """Return whether to stop with an error if the first answers are all unusable."""
-        first = to_send[0]  # All requests come from the same caller: a run, a baseline or `ask`.
-        if first.cell is None:
-            # `ask` has no cell to store its answers in, so an error would lose them.
-            return False
-        is_baseline_sample = first.sample is not None
-        if is_baseline_sample:  # Only a run's own answers are checked.
-            return False
-        # The run would stop after `MAX_UNUSABLE_FROM_SERVER` answers, with up to `num_concurrent`
-        # more requests already sent. In a run smaller than this sum, stopping saves no money.
-        sent_before_stop = MAX_UNUSABLE_FROM_SERVER + self.builder.server.num_concurrent
-        return len(to_send) >= sent_before_stop
+    def _read_or_fetch(self, setup: Setup, request: AnswerRequest) -> Completion:
+        """Return the request's stored completion, or else ask the server and store the result."""
+        body = self.builder.body(setup, request)
+        send_body = partial(self.builder.checked_completion, setup)
+        return self.store.get(request, body, is_greedy=setup.generation.is_greedy, send=send_body)
 
-    def _check_usable(
+    def _can_abort(self, requests: Sequence[AnswerRequest]) -> bool:
+        """Return whether to give up on these requests if none of the first answers can be graded.
+
+        The requests are all for a run's own answers, all for a baseline, or all from `ask`. Only a
+        run's own answers are given up on.
+        """
+        is_from_ask = requests[0].cell is None  # `ask` stores nothing, so an error loses answers.
+        is_for_baseline = requests[0].sample is not None
+        if is_from_ask or is_for_baseline:
+            return False
+        # With fewer requests than are sent before the abort anyway, aborting saves no money.
+        n_in_flight = self.builder.server.num_concurrent
+        n_sent_before_abort = MAX_UNUSABLE_FROM_SERVER + n_in_flight
+        return len(requests) >= n_sent_before_abort
+
+    def _abort_if_none_can_be_graded(
         self,
         monitor: GenerationMonitor,
         setup: Setup,
         request: AnswerRequest,
         completion: Completion,
     ) -> None:
-        """Pass an answer to the monitor, which raises if the first answers are all unusable."""
-        if self.is_replayed and not completion.length:
-            # A length of 0 means that the server gave no token count. The replay will count the
-            # tokens, so use a placeholder that keeps the answer from looking empty.
-            completion = replace(completion, length=_SHORTEST_ANSWER)
-        stops = setup.generation.stop_strings[request.item.kind]
-        trace = self.reader.trace(completion, request.task, request.seed, request.item, stops)
-        if trace.failure_status == "truncated" and _is_for_builtin_task(setup):
-            return  # A built-in task grades truncated answers too, so they must not stop its run.
+        """Count this answer, and raise if the first `MAX_UNUSABLE_FROM_SERVER` are all unusable.
+
+        An answer is *unusable* if it is failed or void. A built-in task's truncated answers are not
+        counted, because the task grades them.
+        """
+        is_token_count_unknown = completion.length == 0
+        if self.is_replayed and is_token_count_unknown:
+            # The replay will count the tokens, so a stand-in keeps the answer from being void.
+            completion = replace(completion, length=_MIN_GENERATED_TOKENS)
+        stop_strings = _stop_strings(setup, request)
+        trace = self.reader.trace(
+            completion, task=request.task, seed=request.seed, item=request.item, stops=stop_strings
+        )
+        is_builtin_task = setup.form != "user"  # Only our tasks have the prompt format "user".
+        if is_builtin_task and trace.failure_status == "truncated":
+            return
         monitor.check_server_answer(trace)
 
-    def _get_completion(self, setup: Setup, request: AnswerRequest) -> Completion:
-        """Return the request's stored completion, or else ask the server and store the result."""
-        body = self.builder.body(setup, request)
-        send = partial(self.builder.checked_completion, setup)
-        return self.store.get(request, body, is_greedy=setup.generation.is_greedy, send=send)
-
-    def _item_completion(
+    def _check_for_bad_setup(
         self, setup: Setup, request: AnswerRequest, completion: Completion
-    ) -> ItemCompletion:
-        """Check a completion for signs of a bad setup, and pair it with what it answers."""
-        stops = setup.generation.stop_strings[request.item.kind]
-        self._warn_of_missing_signals(completion)
-        self._check_undeclared_thinking(completion, has_stops=bool(stops))
-        return ItemCompletion(
-            item=request.item,
-            completion=completion,
-            where=request.name,
-            messages=conversation(setup, request),
-            stops=stops,
+    ) -> None:
+        """Warn or raise if a completion shows a bad setup, before more answers are paid for."""
+        if not completion.is_void:  # A void completion holds no answer to score.
+            self._warn_of_missing_signals(completion)
+        user_configured_thinking = (
+            self.reader.thinking is not None or self.reader.marker is not None
         )
+        if not user_configured_thinking and self.reader.split(completion).thinks:
+            self._check_unexpected_thinking(completion, _stop_strings(setup, request))
 
     def _warn_of_missing_signals(self, completion: Completion) -> None:
-        """Warn about missing signals right away, before the user has paid for all the answers."""
-        if completion.is_void:
-            return
-        consequence = (
-            "The replay computes them" if self.is_replayed else "Those scores are left out"
-        )
-        # `lacks` maps each missing signal to the reason. The log shows each message only once.
-        for reason in set(completion.lacks.values()):
+        """Warn of each reason why the completion has no values for some signal."""
+        if self.is_replayed:
+            consequence = "The replay computes those scores"
+        else:
+            consequence = "Those scores are left out"
+        reason_by_signal = completion.lacks
+        for reason in set(reason_by_signal.values()):
             self.log.warning(f"An answer lacks the data for some scores: {reason}. {consequence}.")
 
-    def _check_undeclared_thinking(self, completion: Completion, *, has_stops: bool) -> None:
-        """Raise or warn if the model thinks, but `--model_args` lacks the settings for thinking."""
-        # The user has declared how the model thinks by setting `thinking` or a marker.
-        is_declared = self.reader.thinking is not None or self.reader.marker is not None
-        if is_declared or not self.reader.split(completion).thinks:
-            return
-        if has_stops and _thinking_began_in_prompt(completion.content):
+    def _check_unexpected_thinking(
+        self, completion: Completion, stop_strings: Sequence[str]
+    ) -> None:
+        """Raise or warn if a completion with thinking shows that the run needs `thinking=True`."""
+        # Without an opening tag, thinking that never reaches its marker looks like an answer, and a
+        # stop string in it makes it look finished. With `thinking=True`, the marker is required.
+        if stop_strings and _thinking_began_in_prompt(completion.content):
             raise UspaceError(
                 "This model's chat template starts the thinking in the prompt. A stop string "
                 "could end the text during the thinking, which would then be taken for the answer. "
                 "Add thinking=True to --model_args."
             )
-        hit_budget = completion.finish == "length"
-        if not hit_budget:
-            return
-        # If the server's traits say that the model thinks, the run already has a thinking model's
-        # default budget and sampling, and the advice below would not help.
-        if not self.builder.traits.thinks:
+        is_truncated = completion.finish == "length"
+        # A run gets a thinking model's budget and sampling if the traits say that the model thinks.
+        has_thinking_defaults = self.builder.traits.thinks
+        if is_truncated and not has_thinking_defaults:
             self.log.warning(
                 "This model thinks, and an answer hit the budget. Add thinking=True to "
                 "--model_args for a thinking model's budget and sampling, or set max_gen_toks."
             )
 
 
-def _is_for_builtin_task(setup: Setup) -> bool:
-    # `form` says how to interpret an item's prompt. It is "user" for our tasks, and "task",
-    # "messages" or "raw" for built-in tasks.
-    return setup.form != "user"
+def _has_stored_completion(request: AnswerRequest) -> bool:
+    """Return whether `CompletionReuse.plan` has found a completion for the request."""
+    return request.reuse is not None
+
+
+def _stop_strings(setup: Setup, request: AnswerRequest) -> Sequence[str]:
+    return setup.generation.stop_strings[request.item.kind]
+
+
+def _with_item(setup: Setup, request: AnswerRequest, completion: Completion) -> ItemCompletion:
+    """Bundle a completion with its item, and with the other facts needed to make its trace."""
+    return ItemCompletion(
+        item=request.item,
+        completion=completion,
+        where=request.name,  # Names the item in error messages.
+        messages=conversation(setup, request),
+        stops=_stop_strings(setup, request),
+    )
 
 
 def _thinking_began_in_prompt(content: str) -> bool:
-    """Return whether a text ends a thinking block without opening it: "Hm.</think>Paris"."""
+    """Return whether a text has thinking but no opening tag, as in "Hm.</think>Paris"."""
     has_thinking = bool(find_thinking_marker(content))
-    opens_the_block = bool(marker_of_opened_block(content))  # With a tag such as `<think>`.
-    return has_thinking and not opens_the_block
+    has_opening_tag = bool(marker_of_opened_block(content))
+    return has_thinking and not has_opening_tag
 
 
 class CompletionReuse(ReusePolicy):
-    """The policy for a server: a stored completion is reused for any request with the same body."""
+    """Decides which stored traces and completions a run on a server can reuse."""
 
-    def __init__(self, answers: ServerAnswers) -> None:
-        self.answers = answers
+    def __init__(self, server_answers: ServerAnswers) -> None:
+        self.server_answers = server_answers
 
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
-        """Return whether the trace answers the request.
+        """Return whether a trace that this run has already stored answers the request.
 
-        `trace.problem` is set if the server delivered an incomplete answer. The request is then
-        sent again.
+        A trace with a `problem`, such as a prompt that the server cut short, is never accepted.
         """
         return not trace.problem and super().accepts(setup, request, cell, trace)
 
     def can_reuse(self, run: Run, other: Run) -> bool:
-        """Return whether the run `other` got its answers from a server.
+        """Return whether `other` may hold completions for `run`, as any run on a server may.
 
-        No other setting is compared, since each completion is stored under a hash of its request.
+        The runs' settings need not agree, since each completion is looked up by its request's body.
         """
         return isinstance(other.settings.engine, ServerSettings)
 
     def plan(self, setup: Setup, request: AnswerRequest, cells: Sequence[Cell]) -> ReusePlan | None:
-        """Return a plan to use the first stored completion of this same request, if any.
+        """Return a plan to reuse the first completion that `cells` hold for the request, or None.
 
-        `take_from` also copies the completion that it finds into the request's own cell. The plan's
-        `step` says how the trace is then made: by a replay, or from the completion alone ("copy").
+        As a side effect, that completion is also stored in the request's own cell. Under greedy
+        decoding, it may have been made with a different budget.
         """
-        body = self.answers.builder.body(setup, request)
+        body = self.server_answers.builder.body(setup, request)
+        store = self.server_answers.store
         for cell in cells:
-            if self.answers.store.take_from(cell, request, body, setup.generation.is_greedy):
-                return ReusePlan(cell, step="replay" if self.answers.is_replayed else "copy")
+            completion = store.take_from(cell, request, body, is_greedy=setup.generation.is_greedy)
+            if completion:
+                # The step "copy" means that the trace is made from the completion alone.
+                return ReusePlan(cell, step="replay" if self.server_answers.is_replayed else "copy")
         return None

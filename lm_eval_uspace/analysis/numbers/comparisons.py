@@ -1,11 +1,11 @@
-"""Compare two scores over tasks and seeds, on the answers that have both, under the same resamples.
+"""Compare two scores by the difference in a metric, averaged over the cells of a scope.
 
-Each comparison is first made on the scored answers alone. If it gets a verdict, it is repeated with
-the failed or undecided answers included, once for each `CountingWay`. If any repeat gives another
-verdict, the final verdict becomes, for example, "depends on the truncated answers".
+Both scores are measured on the same answers and the same resamples. Here a *verdict* is the outcome
+of a comparison: "better", "worse", "not distinguishable here" or "undefined".
 
-Here a *verdict* is a comparison's outcome, such as "better", and not an answer's grade. A *series*
-is a value followed by its values in the bootstrap resamples.
+Each comparison is first made on the scored answers alone. Unless its verdict is "undefined", it is
+then *rechecked* in each way of counting the failed and undecided answers. If a recheck gives a
+different verdict, the final verdict is, for example, "depends on the truncated answers".
 """
 
 from collections import defaultdict
@@ -32,7 +32,7 @@ from lm_eval_uspace.analysis.numbers.verdicts import (
     why_too_few_for_verdict,
 )
 from lm_eval_uspace.analysis.numbers.verdicts import depends_on as verdict_depending_on
-from lm_eval_uspace.analysis.stats.arrays import Floats
+from lm_eval_uspace.analysis.stats.arrays import Bools, Floats
 from lm_eval_uspace.analysis.stats.intervals import (
     Comparison,
     bonferroni_level,
@@ -42,282 +42,316 @@ from lm_eval_uspace.analysis.stats.intervals import (
 )
 from lm_eval_uspace.utils.grouping import group_by
 
+_DifferenceByCell = dict[ScoredCell, BootstrapSeries]
+"""One pair's difference, for each cell in which some scored answer has both scores."""
+
 
 @dataclass(frozen=True, eq=False)
 class ScoreComparison:
-    """One pair of scores in one scope."""
+    """The comparison of one pair of scores in one scope, with its rechecks."""
 
     family: ComparisonFamily
+    """The pairs, including this one, whose intervals share one Bonferroni correction."""
     scope: Scope
     pair: ScorePair
     result: Comparison
-    """The difference on the scored answers, with the final verdict after all ways of counting."""
+    """The difference and interval on the scored answers, and the verdict after the rechecks."""
     other_results: Mapping[CountingWay, Comparison] = field(default_factory=dict)
-    """The difference under each other way of counting that applies."""
+    """The result of each recheck, by its way of counting."""
     depends_on: Sequence[str] = ()
-    """The groups of answers that change the verdict, such as `truncated`. Usually none."""
+    """Which unscored answers change the verdict, as in ["truncated", "undecided"]. Usually none."""
 
 
 class _Recheck(NamedTuple):
-    """A comparison that has to be made again in another way."""
+    """A pair of scores to measure again, in another way of counting."""
 
     pair: ScorePair
     verdict: str
-    """The comparison's verdict when only the scored answers count."""
+    """The verdict on the scored answers, which the recheck tries to overturn."""
     way: CountingWay
 
 
 def compare_in_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[ScoreComparison]:
-    """Compare each pair of scores in each scope. All scopes must belong to the same report.
-
-    A *family* is a list of pairs whose confidence intervals share one Bonferroni correction.
-    """
-    if not (family.pairs and scopes):
+    """Compare each of the family's pairs of scores in each scope. All scopes are of one report."""
+    if not family.pairs or not scopes:
         return []
-    # If the pairs were picked from a larger set, the correction must cover that whole set.
-    # `n_corrected_for` is the size of that set, or 0 if there is none.
-    n_comparisons = family.n_corrected_for or len(family.pairs)
-    level = bonferroni_level(n_comparisons)
-    # A corrected interval ends further out in the tails, which takes more resamples. We use at
-    # least twice the report's number. The factor 2 is just a choice.
-    resamples = enough_resamples(2 * scopes[0].resamples, n_comparisons)
-    resamplers: dict[ScoredCell, Resampler] = {}
-    for scope in scopes:
-        resamplers |= {cell: scope.estimates.resamplers[cell] for cell in scope.cells}
-    measure = partial(_differences, pairs=family.pairs, resamples=resamples)
-    differences = map_cells(measure, resamplers.values())  # By cell, and then by pair.
+    # `n_corrected_for` is set if more pairs were tried than the family lists, and is otherwise 0.
+    n_pairs_tried = family.n_corrected_for or len(family.pairs)
+    confidence_level = bonferroni_level(n_pairs_tried)
+    # A higher confidence level needs more resamples, so use at least twice the report's number.
+    n_resamples = enough_resamples(2 * scopes[0].resamples, n_pairs_tried)
+
+    resampler_by_cell = {
+        cell: scope.estimates.resamplers[cell] for scope in scopes for cell in scope.cells
+    }
+    differences_by_cell_and_pair = map_cells(
+        partial(_differences_in_cell, pairs=family.pairs, n_resamples=n_resamples),
+        resampler_by_cell.values(),
+    )
     comparisons = []
     for scope in scopes:
         for pair in family.pairs:
-            # A metric that needs length bins leaves out the tasks that are too small for them.
-            cells = scope.cells_for(pair.metric)
-            series = {cell: differences[cell][pair] for cell in cells if pair in differences[cell]}
-            result = _result_on_scored(scope, pair, series, level)
+            differences = {
+                cell: differences_by_cell_and_pair[cell][pair]
+                for cell in scope.cells_for(pair.metric)  # Can omit tasks too small for the metric.
+                if pair in differences_by_cell_and_pair[cell]
+            }
+            result = _compare_on_scored_answers(scope, pair, differences, confidence_level)
             comparisons.append(ScoreComparison(family, scope, pair, result))
-    return _check_other_ways(comparisons, resamplers, resamples)
+
+    rechecked_differences = _measure_rechecks(comparisons, resampler_by_cell, n_resamples)
+    return [_with_final_verdict(comparison, rechecked_differences) for comparison in comparisons]
 
 
 def compare_ulens_with_length(
-    scopes: list[Scope], planned: Sequence[ScoreComparison] = ()
+    scopes: list[Scope], already_made: Sequence[ScoreComparison] = ()
 ) -> dict[Scope, ScoreComparison]:
-    """Compare U-Lens with answer length, in each scope that has U-Lens.
+    """Compare the AUROC of U-Lens with that of answer length, in each scope that has U-Lens.
 
-    `planned` holds the comparisons that the report has already made. They are reused, each with its
-    own Bonferroni correction, because a report must not show two intervals for one difference. A
-    new comparison gets the same correction as the default comparisons.
+    A comparison in `already_made` is reused as it is, because a report must not show two intervals
+    for one difference. A new comparison gets the Bonferroni correction of all the `DEFAULT_PAIRS`,
+    since this pair is one of them.
     """
-    pair = DEFAULT_PAIRS[0]  # U-Lens minus length, in AUROC.
+    ulens_and_length = DEFAULT_PAIRS[0]
+    family = ComparisonFamily(
+        name="default", pairs=[ulens_and_length], about="", n_corrected_for=len(DEFAULT_PAIRS)
+    )
+    comparison_by_scope = {
+        comparison.scope: comparison
+        for comparison in already_made
+        if comparison.pair == ulens_and_length
+    }
     ulens_scopes = [scope for scope in scopes if "ulens" in scope.scores]
-    by_scope = {comparison.scope: comparison for comparison in planned if comparison.pair == pair}
-    family = ComparisonFamily("default", [pair], about="", n_corrected_for=len(DEFAULT_PAIRS))
-    remaining_scopes = [scope for scope in ulens_scopes if scope not in by_scope]
+    remaining_scopes = [scope for scope in ulens_scopes if scope not in comparison_by_scope]
     for comparison in compare_in_scopes(family, remaining_scopes):
-        by_scope[comparison.scope] = comparison
-    return {scope: by_scope[scope] for scope in ulens_scopes}
+        comparison_by_scope[comparison.scope] = comparison
+    return {scope: comparison_by_scope[scope] for scope in ulens_scopes}
 
 
-def _differences(
-    resampler: Resampler, pairs: Sequence[ScorePair], resamples: int
+# The comparison on the scored answers.
+
+
+def _differences_in_cell(
+    resampler: Resampler, pairs: Sequence[ScorePair], n_resamples: int
 ) -> dict[ScorePair, BootstrapSeries]:
     """Compute each pair's difference in one cell: the first score's metric minus the second's.
 
     A pair is left out if no scored answer has both of its scores.
     """
-    shared_rows = {pair: resampler.cell.scored_rows_with(*pair.names) for pair in pairs}
-    usable = [pair for pair in pairs if shared_rows[pair].any()]
+    mask_by_pair = {pair: resampler.cell.scored_rows_with(*pair.names) for pair in pairs}
+    measurable_pairs = [pair for pair in pairs if mask_by_pair[pair].any()]
+    # Pairs with the same metric and the same answers are measured together, so that a score that
+    # they share is resampled only once. `tobytes` makes a mask hashable.
+    groups = group_by(measurable_pairs, lambda pair: (pair.metric, mask_by_pair[pair].tobytes()))
     differences = {}
-    # Group the pairs that have the same metric and rows, so that a score which occurs in several of
-    # them is resampled only once. `tobytes` makes the mask of rows hashable.
-    groups = group_by(usable, lambda pair: (pair.metric, shared_rows[pair].tobytes()))
-    for group in groups.values():
-        metric, rows = group[0].metric, shared_rows[group[0]]
-        names = list(dict.fromkeys(name for pair in group for name in pair.names))
-        # [scores, 1 metric, 1 + resamples]
-        all_series = resampler.score_series(names, rows, [metric], resamples)
-        series = dict(zip(names, all_series[:, 0], strict=True))
+    for (metric, _), group in groups.items():
+        mask = mask_by_pair[group[0]]
+        scores = list(dict.fromkeys(score for pair in group for score in pair.names))
+        all_series = resampler.score_series(scores, mask, [metric], n_resamples)
+        series_by_score = dict(zip(scores, all_series[:, 0], strict=True))  # 0 is the only metric.
         for pair in group:
-            difference = series[pair.first] - series[pair.second]
-            differences[pair] = BootstrapSeries(difference, int(rows.sum()))
+            difference = series_by_score[pair.first] - series_by_score[pair.second]
+            differences[pair] = BootstrapSeries(difference, n=int(mask.sum()))
     return differences
 
 
-def _average(
-    scope: Scope, pair: ScorePair, series: dict[ScoredCell, BootstrapSeries], level: float
+def _compare_on_scored_answers(
+    scope: Scope, pair: ScorePair, differences: _DifferenceByCell, confidence_level: float
 ) -> Comparison:
-    """Average a pair's differences over the cells, and derive the interval and the verdict."""
-    # In a small task, a resample may draw no wrong answer, which makes its metric NaN. In a mean
-    # over several tasks, these NaNs could leave too few resamples for an interval.
-    # `fill_nans=True` replaces each NaN with the cell's value without resampling.
-    mean_difference = average_with_interval(series, level, fill_nans=scope.has_small_tasks)
-    return to_comparison(mean_difference, pair.metric, level)
+    """Return the mean difference and its verdict. An "undefined" verdict comes with a reason."""
+    result = _mean_with_verdict(scope, pair, differences, confidence_level)
+    n_scored_but_not_compared = scope.n_scored - result.n
+    result = replace(result, missing=n_scored_but_not_compared)
 
-
-def _result_on_scored(
-    scope: Scope, pair: ScorePair, series: dict[ScoredCell, BootstrapSeries], level: float
-) -> Comparison:
-    """Return a comparison's result on the scored answers, or why it has no verdict."""
-    result = _average(scope, pair, series, level)
-    # An answer is left out if it lacks one of the scores, or its task is too small for the metric.
-    n_left_out = scope.n_scored - result.n
-    result = replace(result, missing=n_left_out)
-
-    reason = _why_no_difference(scope, pair, series)
-    if reason is not None:
+    if reason := _why_difference_is_undefined(scope, pair, differences):
         return replace(
             result, difference=np.nan, low=np.nan, high=np.nan, verdict="undefined", reason=reason
         )
-    if result.reason:  # There is a difference but no interval, so the verdict is "undefined".
+    if result.reason:  # There is no interval, so the verdict is already "undefined".
         return result
-    if too_few := why_too_few_for_verdict(list(series), pair.names):
-        # With so few answers the interval would be far too narrow, so keep only the difference.
-        return replace(result, low=np.nan, high=np.nan, verdict="undefined", reason=too_few)
+    compared_cells = list(differences)
+    if reason := why_too_few_for_verdict(compared_cells, pair.names):
+        # On few answers, a bootstrap understates the uncertainty. Report only the difference.
+        return replace(result, low=np.nan, high=np.nan, verdict="undefined", reason=reason)
     return result
 
 
-def _why_no_difference(
-    scope: Scope, pair: ScorePair, series: dict[ScoredCell, BootstrapSeries]
-) -> str | None:
-    """Return why not even the difference can be reported, or None if it can.
+def _mean_with_verdict(
+    scope: Scope, pair: ScorePair, differences: _DifferenceByCell, confidence_level: float
+) -> Comparison:
+    """Average a pair's differences over the cells, and derive the interval and the verdict."""
+    # In a task with few answers, many resamples draw no wrong answer and so give NaN. That would
+    # leave a mean over several tasks without an interval. So if such a mean has a small task,
+    # `fill_nans` replaces each NaN with the cell's difference on the full data.
+    mean = average_with_interval(differences, confidence_level, fill_nans=scope.has_small_tasks)
+    return to_comparison(mean, pair.metric, confidence_level)
 
-    `series` has the difference in each cell in which some scored answer has both scores.
-    """
+
+def _why_difference_is_undefined(
+    scope: Scope, pair: ScorePair, differences: _DifferenceByCell
+) -> str | None:
+    """Return the first reason why the mean difference cannot be reported, or None if it can."""
     if scope.lacks_many_answers:
         return describe_lacking_answers(scope.cells)
-    why_constant = _why_constant(scope, pair)
-    if not series:
-        # A score may happen to be constant as well. Only one of the two reasons is reported.
-        return why_constant or "no scored item has both scores"
-
-    # A mean over only some of the models or tasks must not stand for the whole scope.
-    for name in pair.names:
-        if name not in scope.scores:
-            return f"not every model and task has {name}"
-    if why_constant:
-        return why_constant
-    for cell, cell_series in series.items():
-        cell_difference = cell_series.values[0]
-        if np.isnan(cell_difference):  # One NaN makes the mean over the cells NaN.
-            return why_undefined(cell.wrong[cell.scored_rows_with(*pair.names)], pair.metric)
+    # `scope.scores` lists only the scores that every model has on every task.
+    scores_not_everywhere = [score for score in pair.names if score not in scope.scores]
+    if differences and scores_not_everywhere:
+        return f"not every model and task has {scores_not_everywhere[0]}"
+    for score in pair.names:
+        if score in scope.constant_scores:  # For some model, this score ranks nothing.
+            return f"{score} is constant"
+    if not differences:
+        return "no scored item has both scores"
+    for cell, difference in differences.items():
+        difference_on_full_data = difference.values[0]
+        if np.isnan(difference_on_full_data):  # One NaN makes the mean over the cells NaN.
+            is_compared = cell.scored_rows_with(*pair.names)
+            return why_undefined(cell.wrong[is_compared], pair.metric)
     return None
 
 
-def _why_constant(scope: Scope, pair: ScorePair) -> str | None:
-    """Return a reason such as "ulens is constant", or None if neither score is constant."""
-    for name in pair.names:
-        if name in scope.constant_scores:
-            return f"{name} is constant"
-    return None
+# The rechecks.
 
 
-def _check_other_ways(
-    comparisons: list[ScoreComparison], resamplers: dict[ScoredCell, Resampler], resamples: int
-) -> list[ScoreComparison]:
-    """Repeat the comparisons in the other ways of counting, and set their final verdicts."""
-    rechecks_by_comparison: dict[ScoreComparison, list[_Recheck]] = {}
+def _rechecks_of(comparison: ScoreComparison) -> list[_Recheck]:
+    """Return a recheck for each way to count the comparison's failed and undecided answers."""
+    pair, result = comparison.pair, comparison.result
+    if result.reason:  # The verdict is "undefined", so there is nothing to overturn.
+        return []
+    cells = comparison.scope.cells_for(pair.metric)
+    return [_Recheck(pair, result.verdict, way) for way in other_ways(cells)]
+
+
+def _measure_rechecks(
+    comparisons: list[ScoreComparison],
+    resampler_by_cell: dict[ScoredCell, Resampler],
+    n_resamples: int,
+) -> dict[ScoredCell, dict[_Recheck, BootstrapSeries]]:
+    """Compute the differences for all rechecks of these comparisons, by cell and by recheck."""
+    # A cell can be in several scopes. If they need the same recheck, it is measured only once.
     rechecks_by_cell: dict[ScoredCell, set[_Recheck]] = defaultdict(set)
     for comparison in comparisons:
-        pair, result = comparison.pair, comparison.result
-        cells = comparison.scope.cells_for(pair.metric)
-        # `reason` is set only for a comparison without a verdict, which needs no recheck.
-        ways = [] if result.reason else other_ways(cells)
-        rechecks = [_Recheck(pair, result.verdict, way) for way in ways]
-        rechecks_by_comparison[comparison] = rechecks
-        if rechecks:
+        cells = comparison.scope.cells_for(comparison.pair.metric)
+        for recheck in _rechecks_of(comparison):
             for cell in cells:
-                rechecks_by_cell[cell].update(rechecks)
-    differences = map_cells(
-        lambda resampler: _recheck(resampler, rechecks_by_cell[resampler.cell], resamples),
-        [resamplers[cell] for cell in rechecks_by_cell],
-    )
+                rechecks_by_cell[cell].add(recheck)
 
-    settled = []
-    for comparison in comparisons:
-        scope, pair, result = comparison.scope, comparison.pair, comparison.result
-        cells = scope.cells_for(pair.metric)
-        others = {}
-        for recheck in rechecks_by_comparison[comparison]:
-            series = {
-                cell: differences[cell][recheck] for cell in cells if recheck in differences[cell]
-            }
-            others[recheck.way] = _average(scope, pair, series, result.level)
-        verdicts = {way: other.verdict for way, other in others.items()}
-        # The groups of answers that change the verdict, such as ["truncated"]. Empty if none does.
-        groups = deciding_answers(cells, result.verdict, verdicts)
-        if groups:
-            result = replace(result, verdict=verdict_depending_on(groups))
-        settled.append(replace(comparison, result=result, other_results=others, depends_on=groups))
-    return settled
+    def measure_cell(resampler: Resampler) -> dict[_Recheck, BootstrapSeries]:
+        return _measure_rechecks_in_cell(resampler, rechecks_by_cell[resampler.cell], n_resamples)
+
+    return map_cells(measure_cell, [resampler_by_cell[cell] for cell in rechecks_by_cell])
 
 
-def _recheck(
-    resampler: Resampler, rechecks: Collection[_Recheck], resamples: int
+def _with_final_verdict(
+    comparison: ScoreComparison,
+    differences_by_cell_and_recheck: dict[ScoredCell, dict[_Recheck, BootstrapSeries]],
+) -> ScoreComparison:
+    """Return the comparison with its rechecks' results, and a new verdict if any disagrees."""
+    scope, pair, result = comparison.scope, comparison.pair, comparison.result
+    cells = scope.cells_for(pair.metric)
+    result_by_way = {}
+    for recheck in _rechecks_of(comparison):
+        differences = {
+            cell: differences_by_cell_and_recheck[cell][recheck]
+            for cell in cells
+            if recheck in differences_by_cell_and_recheck[cell]
+        }
+        result_by_way[recheck.way] = _mean_with_verdict(scope, pair, differences, result.level)
+    verdict_by_way = {way: way_result.verdict for way, way_result in result_by_way.items()}
+    depends_on = deciding_answers(cells, result.verdict, verdict_by_way)  # Such as ["truncated"].
+    if depends_on:
+        result = replace(result, verdict=verdict_depending_on(depends_on))
+    return replace(comparison, result=result, other_results=result_by_way, depends_on=depends_on)
+
+
+def _measure_rechecks_in_cell(
+    resampler: Resampler, rechecks: Collection[_Recheck], n_resamples: int
 ) -> dict[_Recheck, BootstrapSeries]:
-    """Compute each recheck's difference in one cell, under the recheck's way of counting."""
+    """Compute each recheck's difference in one cell.
+
+    A recheck is left out if its pair was left out of this cell's comparison on the scored answers.
+    """
     cell = resampler.cell
-    differences = {}
-    usable = [recheck for recheck in rechecks if cell.scored_rows_with(*recheck.pair.names).any()]
-    for way, way_rechecks in group_by(usable, lambda recheck: recheck.way).items():
-        # `way.apply` returns a copy of the cell in which the way's additional answers are scored.
-        way_cell = _with_truncated_lengths(way.apply(cell))
-        newly_scored = way_cell.scored & ~cell.scored
-        way_resampler = replace(resampler, cell=way_cell)
-        for metric, group in group_by(way_rechecks, lambda recheck: recheck.pair.metric).items():
-            values = [_worst_case_values(way_cell, newly_scored, recheck) for recheck in group]
-            # Measuring all pairs in one call is faster, because they can share work.
-            stacked_values = list(np.vstack(values))  # [2 * pairs, rows]
-            all_series = way_resampler.series(stacked_values, [metric], resamples)
-            series_by_pair = all_series.reshape(len(group), 2, -1)  # [pairs, 2, 1 + resamples]
-            for recheck, pair_values, (first_series, second_series) in zip(
-                group, values, series_by_pair, strict=True
-            ):
-                n_answers = int((~np.isnan(pair_values[0])).sum())
-                differences[recheck] = BootstrapSeries(first_series - second_series, n_answers)
+    measurable = [
+        recheck for recheck in rechecks if cell.scored_rows_with(*recheck.pair.names).any()
+    ]
+    differences: dict[_Recheck, BootstrapSeries] = {}
+    for way, same_way in group_by(measurable, lambda recheck: recheck.way).items():
+        # In this copy of the cell, the answers that the way includes have the class scored.
+        recounted_cell = _with_unknown_lengths_filled(way.apply(cell))
+        is_added = recounted_cell.scored & ~cell.scored
+        recounted_resampler = replace(resampler, cell=recounted_cell)
+        for same_metric in group_by(same_way, lambda recheck: recheck.pair.metric).values():
+            differences |= _measure_together(
+                recounted_resampler, same_metric, is_added, n_resamples
+            )
     return differences
 
 
-def _with_truncated_lengths(cell: ScoredCell) -> ScoredCell:
-    """Give each truncated answer of unknown length a length that ranks it above all known ones.
+def _measure_together(
+    resampler: Resampler, rechecks: Sequence[_Recheck], is_added: Bools, n_resamples: int
+) -> dict[_Recheck, BootstrapSeries]:
+    """Compute the differences of rechecks with the same way and metric, in one fast pass."""
+    metric = rechecks[0].pair.metric
+    value_pairs = [
+        _values_against_verdict(resampler.cell, is_added, recheck) for recheck in rechecks
+    ]
+    # The two scores of each recheck are adjacent: first, second, first, second, and so on.
+    all_values = [values for value_pair in value_pairs for values in value_pair]
+    all_series = resampler.series(all_values, [metric], n_resamples)[:, 0]  # 0 is the only metric.
+    differences = {}
+    for index, recheck in enumerate(rechecks):
+        first, second = 2 * index, 2 * index + 1
+        n_compared = int((~np.isnan(all_values[first])).sum())
+        differences[recheck] = BootstrapSeries(all_series[first] - all_series[second], n=n_compared)
+    return differences
 
-    A truncated answer has used up the budget, so we take it to be among the longest. The new
-    lengths apply both to the score `length` and to the length bins, which are made from that score.
+
+def _with_unknown_lengths_filled(cell: ScoredCell) -> ScoredCell:
+    """Return the cell with a length for each truncated answer whose length is unknown.
+
+    A truncated answer has used up the budget, so it is taken to be longer than all known lengths.
+    The new lengths apply both to the score `length` and to the length bins.
     """
     lengths = cell.scores["length"]
-    unknown = cell.truncated & np.isnan(lengths)
-    if not unknown.any():
+    needs_length = cell.truncated & np.isnan(lengths)
+    if not needs_length.any():
         return cell
-    above_longest = np.nanmax(lengths, initial=0) + 1
-    return cell.with_scores(cell.scores | {"length": np.where(unknown, above_longest, lengths)})
+    longest_known = np.nanmax(lengths, initial=0)  # 0 if no length is known.
+    filled_lengths = np.where(needs_length, longest_known + 1, lengths)
+    return cell.with_scores({**cell.scores, "length": filled_lengths})
 
 
-def _worst_case_values(cell: ScoredCell, newly_scored: np.ndarray, recheck: _Recheck) -> Floats:
-    """Return the values of the recheck's two scores, as [2, rows], with missing values filled in.
+def _values_against_verdict(
+    cell: ScoredCell, is_added: Bools, recheck: _Recheck
+) -> tuple[Floats, Floats]:
+    """Return the values of the recheck's two scores, with gaps filled in against its verdict.
 
-    `newly_scored` marks the answers that the recheck's way adds. Such an answer can lack a score:
-    for example, no baseline is computed for a truncated answer. We fill in the value that is worst
-    for the verdict, so the verdict is confirmed only if no possible value could change it. If the
-    verdict favours neither score, there is no worst value, and nothing is filled in.
+    `is_added` marks the answers that the recheck's way adds to the scored ones. Such an answer may
+    have no value for a score: for example, no baseline is computed for a truncated answer. The
+    score that won then gets the worst possible value, and the score that lost gets the best. So the
+    verdict is confirmed only if no real value could change it. If neither score won, gaps remain.
 
-    Both values are NaN for an answer that is not scored, or that still lacks one of the scores.
+    Both arrays are NaN for each answer that is not scored in `cell`, or that has a gap left.
     """
-    best = np.where(cell.wrong, np.inf, -np.inf)  # A perfect score ranks wrong answers highest.
-    worst = -best
-    # "better" favours the first score, so that score gets the worst values and the second the best.
-    fills_by_verdict = {"better": (worst, best), "worse": (best, worst)}
-    first_fill, second_fill = fills_by_verdict.get(recheck.verdict, (np.nan, np.nan))
-    pair_values = []
-    for name, fill in ((recheck.pair.first, first_fill), (recheck.pair.second, second_fill)):
-        values = _values_to_measure(cell, name, recheck.pair.metric)
-        pair_values.append(np.where(newly_scored & np.isnan(values), fill, values))
-    has_both = cell.scored & ~np.isnan(pair_values).any(axis=0)
-    return np.where(has_both, pair_values, np.nan)
+    pair = recheck.pair
+    first = _values_to_measure(cell, pair.first, pair.metric)
+    second = _values_to_measure(cell, pair.second, pair.metric)
+    if recheck.verdict in ("better", "worse"):
+        best = np.where(cell.wrong, np.inf, -np.inf)  # A perfect score ranks wrong answers highest.
+        worst = -best
+        first_won = recheck.verdict == "better"
+        first = np.where(is_added & np.isnan(first), worst if first_won else best, first)
+        second = np.where(is_added & np.isnan(second), best if first_won else worst, second)
+    is_compared = cell.scored & ~np.isnan(first) & ~np.isnan(second)
+    return np.where(is_compared, first, np.nan), np.where(is_compared, second, np.nan)
 
 
 def _values_to_measure(cell: ScoredCell, score: str, metric: str) -> Floats:
-    """Return the values from which a score's metric is computed.
+    """Return a score's values or, for a weak fitted score, its values without the folds' offsets.
 
-    These are usually the score's own values. Some fitted scores also have *aligned* values, which
-    are corrected for a bias from cross-validation and are used instead. A recheck must choose as
-    `Resampler.score_series` does, since that function measured the comparison being rechecked.
+    Keep this in step with `Resampler.score_series`, which makes the same choice for the comparison
+    on the scored answers.
     """
     aligned = cell.aligned_column(score, controlled=is_controlled(metric))
     return cell.scores[score] if aligned is None else aligned

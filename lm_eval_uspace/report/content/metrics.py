@@ -1,18 +1,19 @@
 """The topics that show every score's metrics.
 
-The main topic asks how much of each score's performance is explained by answer length. The other
-topics repeat its tables on other sets of answers, and under the other grading rules. Each `Topic`,
-at the end of this file, has a function that builds its section, and one for each of its CSV files.
+`SCORES_AND_LENGTH` asks how much of each score's performance is explained by answer length. Its
+*score tables* give each metric both *raw* (without length control) and length-controlled.
 
-A `Section` has a title, which is usually a question. Its `answer` is the opening paragraphs that
-state the finding, its `text` introduces the tables, and its `parts` are subsections.
+The other topics repeat the score tables under another choice of answers (`LIKE_FOR_LIKE`,
+`WITHOUT_FORCED`, `WITH_TRUNCATED`) or of grading rule (`OTHER_RULES`). All five topics are defined
+at the end of this file.
 
-A `ScopeLayout` lists the report's scopes in several ways:
+A `ScopeLayout` holds the scopes for one such choice. This file uses four of its lists of scopes:
 
-- `tasks` has a scope for each model and task.
-- `by_model` has each model's mean over its tasks, plus any task that is left out of that mean.
-- `main` is `by_model` followed by the mean across models.
-- `all_scopes` is `main` followed by the remaining `tasks`.
+- `tasks`: one for each model and task.
+- `by_model`: each model's mean over its tasks, and each task that is *set apart* from that mean,
+  such as an outdated version of a question file.
+- `main`: the scopes in `by_model`, and then any mean across models.
+- `all_scopes`: the scopes in `main`, and then those in `tasks` that are not listed yet.
 """
 
 import math
@@ -47,244 +48,271 @@ from lm_eval_uspace.report.content.topic import (
     Rows,
     Topic,
     as_paragraph,
+    scopes_with_plots,
     section_from_parts,
     value_and_bounds,
 )
 from lm_eval_uspace.report.glossary import score_title
 
-# The summary over several models has a sentence on length, and on this many other scores.
-_MOST_SUMMARISED_SCORES = 3
+# Besides length, at most this many scores get a sentence in the summary over several scopes.
+_MAX_SCORES_IN_SUMMARY = 3
 
 
-def _scores_section(analysis: Analysis) -> Section:
-    """Build the main section, with a subsection of tables and plots for each scope."""
+def _scores_and_length_section(analysis: Analysis) -> Section:
+    """Build the section of `SCORES_AND_LENGTH`, with a subsection for each scope."""
     layout = analysis.layout
     scopes = layout.all_scopes
-    n_resamples = scopes[0].resamples  # It is the same for every scope.
-    text = [
+    plotted_scopes = scopes_with_plots(analysis, scopes)
+    title = "How much of each score is length?"
+    introduction = _introduction(analysis, omits_plots=len(plotted_scopes) < len(scopes))
+    subsections = [
+        _scope_subsection(scope, layout, with_plots=scope in plotted_scopes) for scope in scopes
+    ]
+    if len(layout.main) > 1:
+        # If the summary is empty, the subsections' findings take its place, each under its name.
+        summary = list(_median_auroc_sentences(layout.by_model))
+        section = section_from_parts(title, introduction, subsections, summary=summary, named=True)
+    else:
+        # The only finding opens the section, and the HTML page shows its subsection unfolded.
+        section = section_from_parts(title, introduction, subsections, summary=None, named=False)
+        first_subsection, *other_subsections = section.parts
+        unfolded = replace(first_subsection, folded=False)
+        section = replace(section, parts=[unfolded, *other_subsections])
+    tex_tables = [table for scope in scopes for table in printable_score_tables(scope)]
+    return replace(section, tex_tables=tex_tables)
+
+
+def _introduction(analysis: Analysis, *, omits_plots: bool) -> list[str]:
+    """Return the paragraphs that explain how to read the score tables."""
+    n_resamples = analysis.layout.all_scopes[0].resamples  # All scopes have the same number.
+    paragraphs = [
         "Numbers are in percent. Controlled means measured within ten bins of answers of similar "
         "length. A bin is usable if it has 20 answers or more, both right and wrong. The drop is "
         "raw minus controlled, both on the answers in usable bins. Parentheses hold 95% intervals, "
         f"from {n_resamples:,} bootstrap resamples of the questions."
     ]
+    # The paper's numbers are shown only beside answers that were graded by the paper's rule.
     if any(cell.info.rule_in_use == PAPER_RULE for cell in analysis.cells):
-        text.append(
+        paragraphs.append(
             "Under --grading paper the tables also have the paper's AUROC, raw / controlled. That "
             "is its mean over three large models, four tasks and three seeds, so do not expect the "
             "same numbers from your run."
         )
-    plotted_scopes = topic.scopes_with_plots(analysis, scopes)
-    if len(plotted_scopes) < len(scopes):
-        text.append(
-            f"Plots for each model are drawn for at most {topic.MOST_ILLUSTRATED_MODELS} models "
-            f"and {topic.MOST_ILLUSTRATED} tables. Report on fewer to get all of them."
+    if omits_plots:
+        max_models, max_scopes = topic.MOST_ILLUSTRATED_MODELS, topic.MOST_ILLUSTRATED
+        paragraphs.append(
+            f"Plots for each model are drawn for at most {max_models} models "
+            f"and {max_scopes} tables. Report on fewer to get all of them."
         )
-    parts = []
-    tex_tables = []
-    for scope in scopes:
-        plots = _scope_plots(scope, layout) if scope in plotted_scopes else []
-        finding = as_paragraph(length_sentences(scope)) if scope in layout.main else []
-        part = Section(
-            scope.name,
-            text=_why_intervals_are_withheld(scope),
-            tables=score_tables(scope),
-            plots=plots,
-            answer=finding,
-        )
-        parts.append(part)
-        tex_tables += printable_score_tables(scope)
-    title = "How much of each score is length?"
-    # The section opens with `summary`, or with the parts' findings if `summary` is empty or None.
-    # With `named=True`, each of these findings starts with the name of its scope.
-    if len(layout.main) > 1:
-        summary = list(_length_summary(layout.by_model))
-        section = section_from_parts(title, text, parts, summary, named=True)
-    else:
-        section = section_from_parts(title, text, parts, summary=None, named=False)
-        # The HTML page shows subsections collapsed ("folded"). Expand the first subsection,
-        # which belongs to the only main scope.
-        main_part, *task_parts = section.parts
-        section = replace(section, parts=[replace(main_part, folded=False), *task_parts])
-    return replace(section, tex_tables=tex_tables)
+    return paragraphs
 
 
-def _why_intervals_are_withheld(scope: Scope) -> list[str]:
-    """Return a sentence for each distinct reason why a number of this scope has no interval."""
-    sentences = []
-    for score, metric in _score_metric_pairs(scope.scores, METRICS):
+def _scope_subsection(scope: Scope, layout: ScopeLayout, *, with_plots: bool) -> Section:
+    """Build a scope's subsection. Only a scope in `layout.main` gets a finding in words."""
+    plots = _scope_plots(scope, layout) if with_plots else []
+    finding_sentences = length_sentences(scope) if scope in layout.main else []
+    return Section(
+        title=scope.name,
+        answer=as_paragraph(finding_sentences),  # A section's `answer` is its opening paragraphs.
+        text=_why_intervals_are_missing(scope),
+        tables=score_tables(scope),
+        plots=plots,
+    )
+
+
+def _why_intervals_are_missing(scope: Scope) -> list[str]:
+    """Return a sentence for each distinct reason why a metric has a value but no interval."""
+    reasons: list[str] = []
+    for score, metric in _result_keys(scope.scores, METRICS):
         estimate = scope.estimate(score, metric)
-        # `reason` says why either the value or only its interval is missing.
-        has_value = not math.isnan(estimate.value)
-        if estimate.reason and has_value:
-            sentences.append(f"Some numbers have no interval ({estimate.reason}).")
-    return list(dict.fromkeys(sentences))
+        if math.isnan(estimate.value):
+            continue  # `estimate.reason` then explains the missing value, and not the interval.
+        if estimate.reason and estimate.reason not in reasons:
+            reasons.append(estimate.reason)
+    return [f"Some numbers have no interval ({reason})." for reason in reasons]
 
 
-def _length_summary(scopes: list[Scope]) -> Iterator[str]:
-    """Give the median AUROC of length and of the leading scores, raw and length-controlled."""
-    for name in ["length", *ranked_scores(scopes)[:_MOST_SUMMARISED_SCORES]]:
-        scopes_with_auroc = []
-        for scope in scopes:
-            if name in scope.scores and not math.isnan(scope.estimate(name, "auroc").value):
-                scopes_with_auroc.append(scope)
-        if not scopes_with_auroc:
+def _median_auroc_sentences(scopes: list[Scope]) -> Iterator[str]:
+    """Yield a sentence on the median AUROC over the scopes, for length and a few other scores."""
+    other_scores = ranked_scores(scopes)[:_MAX_SCORES_IN_SUMMARY]  # U-Lens first, never length.
+    for score in ["length", *other_scores]:
+        measured_scopes = [scope for scope in scopes if _has_auroc(scope, score)]
+        if not measured_scopes:
             continue
-        raw = median_and_range([scope.estimate(name, "auroc").value for scope in scopes_with_auroc])
-        controlled = [scope.estimate(name, "auroc_lc").value for scope in scopes_with_auroc]
-        model_count = count_with_noun(scopes_with_auroc)  # Such as "6 models".
-        sentence = f"{score_title(name)} has a median AUROC of {raw} over {model_count}"
-        if not math.isnan(median_ignoring_nan(controlled)):
+        raw = [scope.estimate(score, "auroc").value for scope in measured_scopes]
+        controlled = [scope.estimate(score, "auroc_lc").value for scope in measured_scopes]
+        sentence = (
+            f"{score_title(score)} has a median AUROC of {median_and_range(raw)} "
+            f"over {count_with_noun(measured_scopes)}"  # Such as "over 6 models".
+        )
+        has_controlled_median = not math.isnan(median_ignoring_nan(controlled))
+        if has_controlled_median:
             sentence += f", and of {median_and_range(controlled)} under length control"
         yield f"{sentence}."
 
 
+def _has_auroc(scope: Scope, score: str) -> bool:
+    return score in scope.scores and not math.isnan(scope.estimate(score, "auroc").value)
+
+
 def _scope_plots(scope: Scope, layout: ScopeLayout) -> list[Plot]:
-    """Draw a scope's plots. A mean over tasks or models gets only the AUROC plot."""
-    # If the labelled answers are not a random sample, the report computes no metrics to plot.
-    if scope.has_severe_label_bias:
+    """Draw a scope's plots, skipping any for which the scope has no data."""
+    if scope.has_severe_label_bias:  # No score is measured on such labels.
         return []
     plots = [auroc_plot(scope)]
-    if scope in layout.tasks:
+    is_one_model_and_task = scope in layout.tasks
+    if is_one_model_and_task:
         plots += [length_plot(scope), deferral_plot(scope)]
     return [plot for plot in plots if plot is not None]
 
 
-def _subset_topic(*, subset: str, title: str, introduction: str) -> Topic:
-    """Define a topic that repeats the main tables on another subset of the answers.
+def _topic_on_other_answers(*, layout_name: str, title: str, introduction: str) -> Topic:
+    """Define a topic that repeats the score tables under another choice of answers.
 
-    `subset` is a key of `Analysis.subset_layouts`. A model gets no table if that subset has the
-    same answers as the model's main table. A section without tables is not shown.
+    `layout_name` names that choice, as a key of `Analysis.subset_layouts`. A model whose answers
+    the choice does not change gets no table.
     """
 
-    def section(analysis: Analysis) -> Section:
-        tables = _repeated_tables(title, analysis.subset_layouts[subset])
+    def build_section(analysis: Analysis) -> Section:
+        tables = _score_tables_by_model(analysis.subset_layouts[layout_name], title_prefix=title)
         return Section(title, text=[introduction], tables=tables)
 
-    return Topic(section)
+    return Topic(build_section)
 
 
-def _repeated_tables(title: str, layout: ScopeLayout) -> list[ReportTable]:
-    """Return each model's score tables for this layout, with `title` as a prefix to each title."""
+def _score_tables_by_model(layout: ScopeLayout, *, title_prefix: str) -> list[ReportTable]:
     tables = []
     for scope in layout.by_model:
         for table in score_tables(scope):
-            tables.append(replace(table, title=f"{title}, {table.title}"))
+            tables.append(replace(table, title=f"{title_prefix}, {table.title}"))
     return tables
 
 
 def _other_rules_section(analysis: Analysis) -> Section:
-    """Build the section that repeats the main tables under the other grading rules."""
+    """Build the section that repeats the score tables under each rule that is not in use."""
     introduction = (
         "Every result depends on which answers are graded as right, and grading rules make "
         "mistakes. The main table is repeated under each other rule that grades some answer "
-        "differently."
+        'differently. In a rule\'s reasons, "the gold" is the reference answer.'
     )
-    # `findings` is a `Section` that says whether the report's main verdict depends on the rule.
-    findings = grading.findings_under_other_rules(analysis)
-    parts = list(findings.parts)
+    # This section says whether the report's leading comparison keeps its verdict under each rule.
+    findings_section = grading.findings_under_other_rules(analysis)
+    subsections = list(findings_section.parts)
     for rule, regraded_layout in analysis.by_rule.items():
         title = f"Graded by {rule}"
-        tables = _repeated_tables(title, regraded_layout)
-        if tables:  # There are none if this rule changes no answer's verdict.
-            parts.append(Section(title, tables=tables, folded=True))
-    agreement_tables = grading.agreement_tables(analysis.cells)
-    # These tables quote each rule's reason for its verdict, such as "42 equals the gold".
-    dispute_tables = grading.dispute_tables(analysis.cells)
-    dispute_legend = 'In a rule\'s reasons, "the gold" is the reference answer.'
+        tables = _score_tables_by_model(regraded_layout, title_prefix=title)
+        if tables:  # The layout is empty if the rule grades no answer differently.
+            subsections.append(Section(title, tables=tables, folded=True))
+    how_often_rules_agree = grading.agreement_tables(analysis.cells)
+    answers_on_which_rules_differ = grading.dispute_tables(analysis.cells)
     return Section(
-        "Does the finding hold under other grading rules?",
-        text=[f"{introduction} {dispute_legend}", *grading.rule_definitions(analysis.cells)],
-        tables=agreement_tables + dispute_tables,
-        parts=parts,
-        answer=findings.answer,
+        title="Does the finding hold under other grading rules?",
+        answer=findings_section.answer,
+        text=[introduction, *grading.rule_definitions(analysis.cells)],
+        tables=how_often_rules_agree + answers_on_which_rules_differ,
+        parts=subsections,
     )
 
 
-def _score_metric_pairs(names: list[str], metrics: Sequence[str]) -> list[tuple[str, str]]:
-    """Return (score, metric) pairs: first the accuracies, then the metrics of each named score."""
-    # An accuracy belongs to no score, so the placeholder `ANSWERS` stands for the score's name.
-    accuracies = [(ANSWERS, metric) for metric in ACCURACIES]
-    return accuracies + list(product(names, metrics))
+def _result_keys(scores: list[str], metrics: Sequence[str]) -> list[tuple[str, str]]:
+    """Return the (score, metric) keys of the accuracies, and then of each score's metrics.
 
-
-def _metric_rows(analysis: Analysis) -> Rows:
-    """Yield a CSV header, and then a row for each cell, score and metric.
-
-    `n_in_bins` counts the answers in usable length bins. It is blank for a raw metric.
+    An accuracy belongs to no score, so its key has a placeholder, as in `(ANSWERS, "acc")`.
     """
+    accuracy_keys = [(ANSWERS, accuracy) for accuracy in ACCURACIES]
+    return accuracy_keys + list(product(scores, metrics))
+
+
+# The CSV files. Besides the usual `METRICS`, they have these:
+# - `RANDOM_AUPRC`: the length-controlled AUPRC that a random score would get.
+# - `AUROC_ALL`: the AUROC with the failed answers included, and counted as wrong.
+# - `DROPS`: each raw metric minus its length-controlled version.
+# The column `n` counts the answers that were measured, and `n_in_bins` those of them in usable
+# bins. `n_in_bins` is blank for a raw metric.
+_CELL_METRICS = (*METRICS, RANDOM_AUPRC, AUROC_ALL)
+_SCOPE_METRICS = (*METRICS, RANDOM_AUPRC, *DROPS, AUROC_ALL)
+
+
+def _cell_rows(analysis: Analysis) -> Rows:
+    """Yield a CSV header, and then a row for each cell, score and metric."""
     yield ["model", "task", "seed", "score", "metric", "value", "low", "high", "n", "n_in_bins"]
-    # `RANDOM_AUPRC` is a random score's length-controlled AUPRC. `AUROC_ALL` is the AUROC with
-    # failed answers counted as wrong.
-    metrics = (*METRICS, RANDOM_AUPRC, AUROC_ALL)
     for cell in analysis.cells:
-        if not cell.ids:  # The cell has no answers.
+        has_answers = bool(cell.ids)
+        if not has_answers:
             continue
-        for score, metric in _score_metric_pairs(score_names([cell]), metrics):
-            # The average over a single cell is that cell's own estimate.
+        for score, metric in _result_keys(score_names([cell]), _CELL_METRICS):
+            # A cell's own value and interval are obtained as an average over that one cell.
             estimate = analysis.layout.estimates.average([cell], score, metric)
             numbers = [*value_and_bounds(estimate), estimate.n, estimate.in_bins]
             yield [cell.model, cell.task, cell.seed, score, metric, *numbers]
 
 
-def _average_rows(analysis: Analysis) -> Rows:
-    """Yield every scope's averages, and then each model's averages on each subset of the answers.
+def _scope_rows_by_answers(analysis: Analysis) -> Rows:
+    """Return the CSV rows of every scope, and then of each model under other choices of answers.
 
-    The column `items` says which answers a row is measured on. It is `own` for the main tables,
-    where each score is measured on the answers that have it. Otherwise it is the `subset` of a
-    topic that `_subset_topic` defines.
+    The column `items` names the choice of answers, such as "unforced". The usual choice is "own":
+    each score is measured on all the scored answers that have that score.
     """
-    groups = {"own": analysis.layout.all_scopes}
-    for name, layout in analysis.subset_layouts.items():
-        groups[name] = layout.by_model
-    return _scope_rows("items", groups)
+    scopes_by_choice = {"own": analysis.layout.all_scopes}
+    for layout_name, layout in analysis.subset_layouts.items():
+        scopes_by_choice[layout_name] = layout.by_model
+    return _scope_rows(scopes_by_choice, choice_column="items")
 
 
-def _rule_rows(analysis: Analysis) -> Rows:
-    """Yield each model's averages under each other grading rule."""
-    groups = {rule: layout.by_model for rule, layout in analysis.by_rule.items()}
-    return _scope_rows("rule", groups)
+def _scope_rows_by_rule(analysis: Analysis) -> Rows:
+    """Return the CSV rows of each model under each rule that grades some answer differently."""
+    scopes_by_rule = {rule: layout.by_model for rule, layout in analysis.by_rule.items()}
+    return _scope_rows(scopes_by_rule, choice_column="rule")
 
 
-def _scope_rows(group_column: str, groups: dict[str, list[Scope]]) -> Rows:
-    """Yield every metric of some groups of scopes, with the group's name in `group_column`."""
-    header = f"model,task,{group_column},score,metric,value,low,high,sd,n,cells,note,n_in_bins"
-    yield header.split(",")
-    # Each of the `DROPS` is a raw metric minus its length-controlled version.
-    metrics = (*METRICS, RANDOM_AUPRC, *DROPS, AUROC_ALL)
-    for group, scopes in groups.items():
+def _scope_rows(scopes_by_choice: dict[str, list[Scope]], *, choice_column: str) -> Rows:
+    """Yield a CSV header, and then a row for each choice, scope, score and metric.
+
+    A choice, of answers or of grading rule, is named in `choice_column`. The column `sd` is the
+    standard deviation over seeds or models, and `cells` is the number of cells that were averaged.
+    """
+    key_columns = ["model", "task", choice_column, "score", "metric"]
+    number_columns = ["value", "low", "high", "sd", "n", "cells"]
+    yield [*key_columns, *number_columns, "note", "n_in_bins"]
+    for choice, scopes in scopes_by_choice.items():
         for scope in scopes:
-            if scope.why_set_apart:  # The reason why this task is left out of its model's mean.
-                note = f"Set apart: {scope.why_set_apart}."
-            else:
-                note = " ".join(scope.remarks)
-            for score, metric in _score_metric_pairs(scope.scores, metrics):
+            note = _scope_note(scope)
+            for score, metric in _result_keys(scope.scores, _SCOPE_METRICS):
                 estimate = scope.estimate(score, metric)
-                names = [scope.model, scope.task, group, score, metric]
+                keys = [scope.model, scope.task, choice, score, metric]
                 numbers = [*value_and_bounds(estimate), estimate.sd, estimate.n, estimate.n_cells]
-                yield [*names, *numbers, note, estimate.in_bins]
+                yield [*keys, *numbers, note, estimate.in_bins]
 
 
+def _scope_note(scope: Scope) -> str:
+    """Return why a task is set apart, or else any remarks on the limits of a mean."""
+    if scope.why_set_apart:
+        return f"Set apart: {scope.why_set_apart}."
+    return " ".join(scope.remarks)
+
+
+# A topic's `results` are its CSV files, by name.
 SCORES_AND_LENGTH = Topic(
-    _scores_section, results={"metrics": _metric_rows, "averages": _average_rows}
+    _scores_and_length_section, results={"metrics": _cell_rows, "averages": _scope_rows_by_answers}
 )
-LIKE_FOR_LIKE = _subset_topic(
-    subset="like_for_like",
+LIKE_FOR_LIKE = _topic_on_other_answers(
+    layout_name="like_for_like",
     title="Like for like",
     introduction=(
         "Some scores exist for only some of the answers. Here all are measured on the answers that "
         "have every score."
     ),
 )
-WITHOUT_FORCED = _subset_topic(
-    subset="unforced",
+WITHOUT_FORCED = _topic_on_other_answers(
+    layout_name="unforced",
     title="Without forced answers",
     introduction=(
         "think_budget ended the thinking of some answers. Here those are left out, as the paper's "
         "protocol leaves out what hits a budget."
     ),
 )
-WITH_TRUNCATED = _subset_topic(
-    subset="with_truncated",
+WITH_TRUNCATED = _topic_on_other_answers(
+    layout_name="with_truncated",
     title="With truncated answers",
     introduction=(
         "The paper's protocol leaves out truncated and other failed answers. But a built-in "
@@ -292,4 +320,4 @@ WITH_TRUNCATED = _subset_topic(
         "Here they count, as the task grades them."
     ),
 )
-OTHER_RULES = Topic(_other_rules_section, results={"rules": _rule_rows})
+OTHER_RULES = Topic(_other_rules_section, results={"rules": _scope_rows_by_rule})
