@@ -92,6 +92,11 @@ def _task_sampling(filled_kwargs: Json, checkpoint_settings: Json) -> Sampling:
     """
     if not filled_kwargs["do_sample"]:
         return Sampling(temperature=0.0, top_p=1.0, top_k=0)
+    if "temperature" not in filled_kwargs:
+        raise UspaceError(
+            "The task samples (do_sample=True) but states no temperature, so we cannot tell how "
+            "its answers were generated. Add --gen_kwargs temperature=T."
+        )
     merged = checkpoint_settings | filled_kwargs
     top_p, top_k = merged.get("top_p"), merged.get("top_k")
     if top_p is None:

@@ -218,6 +218,18 @@ def test_a_raw_prompt_is_replayed_only_as_it_was_sent(is_templated, original, tm
     assert ("answers another prompt" in capsys.readouterr().err) != is_templated
 
 
+def test_a_log_that_samples_without_a_temperature_asks_for_one(random_thinker, tmp_path, capsys):
+    bench = Bench(tmp_path)
+    samples = bench(random_thinker, bench.task("say", **SAY), kind="hf")["samples"]
+    for sample in samples:
+        gen_kwargs = sample["arguments"]["gen_args_0"]["arg_1"]
+        gen_kwargs.pop("temperature", None)
+        gen_kwargs["do_sample"] = True
+    log = write_lines(tmp_path / "logs" / "samples_say_2026-01-01T00-00-00.1.jsonl", samples)
+    assert imported(log, tmp_path / "in", args=f"pretrained={random_thinker}") != 0
+    assert "--gen_kwargs temperature=T" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("weights", [True, False])
 def test_logged_samples_keep_their_verdicts(weights, random_thinker, tmp_path):
     bench = Bench(tmp_path)
