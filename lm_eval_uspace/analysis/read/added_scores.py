@@ -1,16 +1,20 @@
 """Read the scores that `uspace score` has added to a cell.
 
-A *method* is a baseline or a user's formula. It gives one or more named scores, and a `StoredScore`
-holds its results in one cell. A user's formula may be *registered*, by a plugin or with `@scorer`.
-Its score is then computed from the traces even if it was never added.
+A *method* is a baseline, which gives one or more scores, or a user's formula, which gives one. A
+`StoredScore` is one method with its results in a run folder. Reading a method gives a *column* of
+the answer table for each of its scores, and an `AddedMethod` that describes the method.
 
-Two cells can hold values under the same score name that were computed differently, because the user
-edited a formula or changed a baseline's settings. Such values must not be mixed, so the name gets a
-tag that says how they were computed, as in `my_score [1a2b3c4d]`.
+Values that were computed differently must not share a column. A column is normally named after its
+score, but in two cases the name gets a hash of the method as a tag, as in `my_score [1a2b3c4d]`:
+
+- The score is registered, and the stored values are *outdated*: they do not come from the version
+  of the formula that is registered now. The current version's values keep the plain name.
+- The score is not registered, and is *ambiguous*: it was added to different cells with different
+  formulas or settings. All its columns are then tagged.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -25,139 +29,186 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.formatting import add_tag
 
-# A tag is this many digits from the start of a hash.
-_TAG_DIGITS = 8
-# These settings of a baseline can vary from cell to cell without changing what the score means, so
-# the tag ignores them. "grading" and "prediction_rule" name the cell's grading rule, "nli" is the
-# entailment model (None if it is not needed), and "limit" is the `--limit` on the number of items.
-_SETTINGS_NOT_IN_TAG = ("grading", "prediction_rule", "nli", "limit")
+_SHORT_HASH_LENGTH = 8
+# These settings can vary from cell to cell, as between a multiple-choice and a free-text task,
+# without changing what a baseline measures. So they do not make its scores ambiguous.
+_SETTINGS_NOT_IN_HASH = (
+    "grading",  # The cell's grading rule, in Feature-Gaps.
+    "prediction_rule",  # The cell's grading rule, in semantic entropy.
+    "nli",  # The entailment model. It is None if none of the answers was free text.
+    "limit",  # The `--limit` on the number of items.
+)
+
+
+def _short_hash(method: StoredScore) -> str:
+    """Return a short hash of a formula's code, or of a baseline's name and settings."""
+    if method.formula_version:  # Only a user's formula has a version, which is a hash of its code.
+        return method.formula_version[:_SHORT_HASH_LENGTH]
+    baseline_name = method.method
+    settings = {k: v for k, v in method.settings.items() if k not in _SETTINGS_NOT_IN_HASH}
+    return digest([baseline_name, settings])[:_SHORT_HASH_LENGTH]
+
+
+def _is_outdated(score_name: str, method: StoredScore) -> bool:
+    """Return whether the score is registered with a formula other than the stored method."""
+    registered_formula = user_formulas().get(score_name)
+    if registered_formula is None:
+        return False
+    return registered_formula.version != method.formula_version
 
 
 def find_ambiguous_scores(cells: Iterable[Cell], notes: list[str]) -> set[str]:
-    """Return the names of the unregistered scores that these cells computed in different ways.
+    """Return the names of the scores that are ambiguous in these cells.
 
-    For each such score, a message for the user is appended to `notes`. A message is also appended
-    for each registered score that has *outdated* values, which come from another version of its
-    formula. `read_added_scores` tags all values of the returned scores, and the outdated values.
+    For each score that is ambiguous or has outdated values, a note for the user is appended to
+    `notes`.
     """
-    tags_by_name = defaultdict(set)
+    methods_by_score = defaultdict(list)
     for cell in cells:
-        for stored in stored_scores(cell):
-            for name in stored.scores:
-                tags_by_name[name].add(_tag_of(stored))
-    registered_formulas = user_formulas()
+        for method in stored_scores(cell):
+            for score_name in method.scores:
+                methods_by_score[score_name].append(method)
+
+    registered_names = user_formulas().keys()
     ambiguous = set()
-    for name, tags in tags_by_name.items():
-        if name in registered_formulas:
-            outdated_tags = tags - {registered_formulas[name].version[:_TAG_DIGITS]}
-            if outdated_tags:
-                notes.append(
-                    f"{name} was added under another formula than the one that is registered now. "
-                    f"Those values are kept apart, as {_list_tagged(name, outdated_tags)}. "
-                    f"`uspace score FOLDER --add {name}` replaces them."
-                )
-        elif len(tags) > 1:
-            ambiguous.add(name)
-            notes.append(
-                f"{name} was added under different formulas or settings, which are kept apart: "
-                f"{_list_tagged(name, tags)}. Add it to all these runs again, in one "
-                "`uspace score` command."
-            )
+    for score_name, methods in methods_by_score.items():
+        if score_name in registered_names:
+            outdated = [method for method in methods if _is_outdated(score_name, method)]
+            if outdated:
+                notes.append(_outdated_note(score_name, outdated))
+        elif len({_short_hash(method) for method in methods}) > 1:
+            ambiguous.add(score_name)
+            notes.append(_ambiguous_note(score_name, methods))
     return ambiguous
 
 
-def _list_tagged(name: str, tags: Iterable[str]) -> str:
-    return ", ".join(add_tag(name, tag) for tag in sorted(tags))
+def _outdated_note(score_name: str, methods: Iterable[StoredScore]) -> str:
+    return (
+        f"{score_name} was added under another formula than the one that is registered now. "
+        f"The old values are kept apart, as {_join_tagged_names(score_name, methods)}. "
+        f"`uspace score FOLDER --add {score_name}` replaces them."
+    )
+
+
+def _ambiguous_note(score_name: str, methods: Iterable[StoredScore]) -> str:
+    return (
+        f"{score_name} was added under different formulas or settings, so its values are kept "
+        f"apart, as {_join_tagged_names(score_name, methods)}. Add the score again to all runs "
+        "that have it, in one `uspace score` command."
+    )
+
+
+def _join_tagged_names(score_name: str, methods: Iterable[StoredScore]) -> str:
+    hashes = sorted({_short_hash(method) for method in methods})
+    return ", ".join(add_tag(score_name, short_hash) for short_hash in hashes)
 
 
 def read_added_scores(
     parts: Sequence[Cell], ids: Sequence[str], scores: dict[str, Floats], ambiguous: Collection[str]
 ) -> list[AddedMethod]:
-    """Insert a cell's added scores into `scores`, with NaN for the items that lack them.
+    """Insert the columns of a cell's added scores into `scores`, and describe the added methods.
+
+    An item that has no value for a score gets NaN. If an item has several values for one column,
+    the first is kept: the value that is in `scores` already, or else that of the earliest part.
 
     Args:
-        parts: The cell, as one `Cell` for each run folder that holds some of its answers, such as a
-            shard. If several parts have a value for an item, the first part's value is used.
+        parts: The parts in which the cell is stored. There are several if its answers are in
+            several run folders, for example with one folder for each shard.
         ids: The items' ids, in the order of the answer table's rows.
-        scores: Each score's values for these items, by name. This dict is updated in place.
-        ambiguous: The names that need a tag, from `find_ambiguous_scores`.
+        scores: The cell's columns by name. It holds the scores that are computed from the traces,
+            including the registered ones, and is updated in place.
+        ambiguous: The names of the ambiguous scores, from `find_ambiguous_scores`.
 
     Returns:
-        One entry for each method in each part.
+        An `AddedMethod` for each method in each part.
     """
-    registered_formulas = user_formulas()
-    # The *automatic* scores need no `uspace score`. They are the built-in ones, such as `msp`, and
-    # the registered ones. A user may still add a registered score, to fill in its missing values.
-    builtin_names = set(automatic_score_names()) - registered_formulas.keys()
-    methods = []
+    added_methods = []
     for part in parts:
-        # An added score needs a name that neither a built-in score in `scores` nor another added
-        # score of this part has. Different parts may repeat a name, and their values are merged.
-        taken_names = builtin_names & set(scores)
-        for stored in stored_scores(part):
-            # `records` maps an item's id to {"values": {score name: value}, "counts": {...}}. The
-            # counts are tallies that the method keeps for the report.
-            records = stored.records()
-            item_values: list[Json] = [
-                records[item_id]["values"] if item_id in records else {} for item_id in ids
-            ]
+        methods = stored_scores(part)
+        _refuse_name_clashes(part, methods, existing_columns=scores.keys())
+        for method in methods:
+            results_by_id = method.records()
             column_names = []
-            for name in stored.scores:
-                # A name that the answer table needs, such as "length", gets "_score" appended.
-                column_name = safe_score_name(name)
-                if column_name in taken_names:
-                    raise UspaceError(
-                        f"Two methods give a score named {name} in {part.path}. Delete its folder "
-                        f"added/{stored.method}, and add it again under another name."
-                    )
-                taken_names.add(column_name)
-                is_outdated = (
-                    name in registered_formulas
-                    and registered_formulas[name].version != stored.formula_version
-                )
-                if is_outdated or name in ambiguous:
-                    column_name = add_tag(column_name, _tag_of(stored))
+            for score_name in method.scores:
+                column_name = _column_name(score_name, method, ambiguous)
+                _fill_column(scores, column_name, _values_of(score_name, results_by_id, ids))
                 column_names.append(column_name)
-                # A missing value is None, which NumPy converts to NaN.
-                values = np.array([entry.get(name) for entry in item_values], dtype=np.float64)
-                if column_name in scores:  # Keep the values from the traces or an earlier part.
-                    earlier = scores[column_name]
-                    values = np.where(np.isnan(earlier), values, earlier)
-                scores[column_name] = values
-            total_counts: Counter[str] = Counter()
-            for item_id in ids:
-                if item_id in records:
-                    total_counts.update(records[item_id]["counts"])
-            methods.append(AddedMethod(stored, column_names, total_counts))
-    return methods
+            added_methods.append(AddedMethod(method, column_names, _sum_counts(results_by_id, ids)))
+    return added_methods
+
+
+def _refuse_name_clashes(
+    part: Cell, methods: Iterable[StoredScore], existing_columns: Collection[str]
+) -> None:
+    """Raise if an added score has the name of another in this part, or of one of our own scores."""
+    # The *automatic* scores are computed from the traces: our own, and the registered formulas.
+    # A registered formula may be added too, and then both sets of values go into one column.
+    our_score_names = set(automatic_score_names()) - user_formulas().keys()
+    taken_names = our_score_names & set(existing_columns)
+    for method in methods:
+        for score_name in method.scores:
+            untagged_name = safe_score_name(score_name)
+            if untagged_name in taken_names:
+                raise UspaceError(
+                    f"Two scores are named {score_name} in {part.path}. Delete the subfolder "
+                    f"added/{method.method}, and add that score again under another name."
+                )
+            taken_names.add(untagged_name)
+
+
+def _column_name(score_name: str, method: StoredScore, ambiguous: Collection[str]) -> str:
+    """Return the name of the column for a method's values of one score."""
+    untagged_name = safe_score_name(score_name)  # A reserved name such as "length" gets a suffix.
+    if _is_outdated(score_name, method) or score_name in ambiguous:
+        return add_tag(untagged_name, _short_hash(method))
+    return untagged_name
+
+
+def _values_of(score_name: str, results_by_id: Mapping[str, Json], ids: Sequence[str]) -> Floats:
+    """Return each item's value of a score, with NaN if the item has no result or no value."""
+    values = [
+        results_by_id[item_id]["values"].get(score_name) if item_id in results_by_id else None
+        for item_id in ids
+    ]
+    return np.array(values, dtype=np.float64)  # This converts None to NaN.
+
+
+def _fill_column(columns: dict[str, Floats], name: str, values: Floats) -> None:
+    """Insert `values` as a new column. If the column exists, fill in only its NaNs."""
+    if name in columns:
+        is_missing = np.isnan(columns[name])
+        columns[name] = np.where(is_missing, values, columns[name])
+    else:
+        columns[name] = values
+
+
+def _sum_counts(results_by_id: Mapping[str, Json], ids: Sequence[str]) -> Counter[str]:
+    """Sum the problems that a method counted for these items, such as `{"too_few_samples": 1}`."""
+    total: Counter[str] = Counter()
+    for item_id in ids:
+        if item_id in results_by_id:
+            total.update(results_by_id[item_id]["counts"])
+    return total
 
 
 def formula_records(
     scores: Collection[str], added: Iterable[AddedMethod]
 ) -> dict[str, FormulaRecord]:
-    """Describe each formula that a user wrote for a cell's scores, by the score's column name.
+    """Map the name of each column that comes from a user's formula to that formula's description.
+
+    If a column has several descriptions, that of the registered formula is used, or else the first
+    one in `added`.
 
     Args:
-        scores: The names of the cell's scores.
+        scores: The names of the cell's columns.
         added: The cell's added methods, from `read_added_scores`.
     """
-    registered_formulas = user_formulas()
-    records = {
-        name: formula.record() for name, formula in registered_formulas.items() if name in scores
+    description_by_column = {
+        name: formula.record() for name, formula in user_formulas().items() if name in scores
     }
     for method in added:
-        record = FormulaRecord.from_stored(method.stored)
-        if record:  # It is None for a baseline.
-            score_name = method.scores[0]  # A user's formula gives exactly one score.
-            # A registered formula, or one from an earlier part of the cell, keeps its record.
-            records.setdefault(score_name, record)
-    return records
-
-
-def _tag_of(stored: StoredScore) -> str:
-    """Return a short hash of a formula's code, or of a baseline's name and settings."""
-    # Only a user's formula has a version, which is already a hash of its code.
-    if stored.formula_version:
-        return stored.formula_version[:_TAG_DIGITS]
-    settings = {k: v for k, v in stored.settings.items() if k not in _SETTINGS_NOT_IN_TAG}
-    return digest([stored.method, settings])[:_TAG_DIGITS]
+        description = FormulaRecord.from_stored(method.stored)
+        if description:  # It is None for a baseline.
+            column_name = method.scores[0]  # A formula has only one column.
+            description_by_column.setdefault(column_name, description)
+    return description_by_column

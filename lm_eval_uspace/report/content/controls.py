@@ -1,10 +1,15 @@
-"""The report's section on controls other than length, and A-cone's results under entropy control.
+"""The report's section on controls other than length, such as the question's difficulty.
 
-A controlled AUROC comes in two forms. The *binned* form is measured within bins of the control. The
-*balanced* form also removes the control's effect within each bin. The sentences quote the balanced
-form, because bins alone remove only part of the effect of a control such as difficulty.
+Under a control, a score has three AUROCs:
 
-The control's own column is also measured as a score, and is the last row of each scope's table.
+- The *raw* AUROC ignores the control.
+- The *binned* AUROC compares only answers that are in the same bin of the control.
+- The *balanced* AUROC also removes the effect that the control still has within a bin.
+
+The tables show all three, and the text quotes the raw and the balanced AUROC.
+
+`entropy_sentences` and `entropy_tables` present A-cone in the same form, with the entropy as the
+control. They belong to another section, "Does the lens add anything?".
 """
 
 import math
@@ -34,204 +39,252 @@ from lm_eval_uspace.utils.formatting import (
     percent,
 )
 
+_RAW_AUROC = "auroc"
+_BINNED_AUROC = "auroc_lc"  # This name is used for bins of any control, and not only of length.
+_MAX_SCORES_IN_SENTENCE = 4
+
 _INTRODUCTION = (
     "To control for a column, such as difficulty, answers are compared only with others that have "
-    "a similar value in it. A score that stays above 50 knows something that this column does not "
-    "tell. Difficulty is the share of the other models that got the question wrong, unless your "
-    "table has a column of that name. --control names any other column. This analysis is not in "
-    "the U-Space paper."
+    "a similar value in that column. A score whose AUROC stays above 50 knows something that the "
+    "column does not tell. Difficulty is the share of the other models that got the question "
+    "wrong, unless your score table has its own difficulty column. --control names any other "
+    "column. This analysis is not in the U-Space paper."
 )
 _CAPTION = (
     "The last row uses the control itself as a score. Its AUROC within the bins shows how much of "
     "the control's effect remains after binning. The balanced AUROC removes this remainder too."
 )
-# The sentences name at most this many scores, the highest first.
-_MOST_QUOTED = 4
-
-
-def entropy_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
-    """Say what A-cone adds to the entropy, which is the other factor of U-Lens.
-
-    Nothing is said if too many of the scope's answers are missing or ungraded.
-    """
-    control = analysis.entropy_control  # None if the answers lack A-cone or the entropy.
-    if control and not scope.lacks_many_answers:
-        estimate = control.estimate(scope, A_CONE, BALANCED_AUROC)
-        if not math.isnan(estimate.value):
-            yield (
-                "Among answers of equal entropy, A-cone has a balanced AUROC of "
-                f"{format_with_interval(estimate)}, where 50 means that it adds nothing."
-            )
-
-
-def entropy_tables(analysis: Analysis) -> list[ReportTable]:
-    """Return a table of A-cone among answers of equal entropy, if any scope has both scores."""
-    control = analysis.entropy_control
-    if not control:
-        return []
-    # `layout.main` holds the averages over tasks or models, plus any task that no average includes.
-    scopes = [scope for scope in analysis.layout.main if A_CONE in control.scores(scope)]
-    rows = [[TableEntry(scope.name), *_entries(control, scope, A_CONE)] for scope in scopes]
-    # The first column's heading is completed by each row's name: "Answers of" <model>, <task>.
-    header = _header(first_column="Answers of", control=control)
-    return [ReportTable("A-cone among answers of equal entropy", header, rows)] if rows else []
 
 
 def _section(analysis: Analysis) -> Section:
-    """Build the section, with a subsection of tables for each model and task.
-
-    `Section.answer` is a section's opening text, and not a model's answer. With few scopes, the
-    opening has a sentence on each scope. With many scopes, the opening is a summary, and each
-    scope's sentences open its subsection instead.
-    """
-    controls = list(analysis.controls.values())
+    """Build the section: an opening with the findings, and subsections with the tables."""
+    controls = list(analysis.controls.values())  # If there are none, the section is not shown.
     scopes = analysis.layout.tasks  # One scope for each model and task.
-    has_many_scopes = len(scopes) > MOST_PARAGRAPHS
-    subsections = []
-    for scope in scopes:
-        tables = [_table(control, scope) for control in controls if _has_column(control, scope)]
-        if tables:
-            scope_opening = []
-            if has_many_scopes:
-                scope_opening = [_scope_sentence(control, scope) for control in controls]
-            subsections.append(
-                Section(scope.name, tables=tables, folded=len(scopes) > 1, answer=scope_opening)
-            )
 
-    opening = []
-    for control in controls:
-        if has_many_scopes:
-            opening.append(_summary_sentence(control, scopes))
-        else:
-            sentences = {scope.name: [_scope_sentence(control, scope)] for scope in scopes}
-            opening += paragraphs_by_scope(sentences, named=len(scopes) > 1)
+    # A paragraph on each scope opens the section. If that would take too many paragraphs, a summary
+    # opens the section, and the findings on each scope go into its subsection.
+    needs_summary = len(scopes) > MOST_PARAGRAPHS
+    if needs_summary:
+        opening = [_summary_sentence(control, scopes) for control in controls]
+    else:
+        opening = _scope_paragraphs(controls, scopes)
+
     subject = score_title(controls[0].name) if len(controls) == 1 else "each control"
+    # Difficulty can be added as a control automatically. The terminal then omits the section.
+    user_named_a_control = bool(analysis.options.control)
     return Section(
         f"What does a score know beyond {subject}?",
+        answer=opening,  # The answer to the question in the title.
         text=[_INTRODUCTION],
-        parts=subsections,
-        answer=opening,
-        # The terminal prints this section only if the user passed `--control`.
-        in_terminal=bool(analysis.options.control),
+        parts=_subsections(controls, scopes, with_findings=needs_summary),
+        in_terminal=user_named_a_control,
     )
 
 
-def _has_column(control: Control, scope: Scope) -> bool:
-    """Return whether every cell of the scope has the control's column."""
-    return all(cell.info.key in control.values for cell in scope.cells)
+def _scope_paragraphs(controls: Sequence[Control], scopes: Sequence[Scope]) -> list[str]:
+    """Return a paragraph for each control and scope. It names its scope if there are several."""
+    paragraphs = []
+    for control in controls:
+        sentences = {scope.name: [_scope_sentence(control, scope)] for scope in scopes}
+        paragraphs += paragraphs_by_scope(sentences, named=len(scopes) > 1)
+    return paragraphs
 
 
-def _measured_scores(control: Control, scope: Scope) -> list[str]:
-    """Return the scores that have a balanced AUROC under a control, the highest first."""
-    names = [name for name in control.scores(scope) if name != control.name]
-    values = {name: control.estimate(scope, name, BALANCED_AUROC).value for name in names}
-    defined = [name for name in names if not math.isnan(values[name])]
-    return sorted(defined, key=lambda name: -values[name])
+def _subsections(
+    controls: Sequence[Control], scopes: Sequence[Scope], *, with_findings: bool
+) -> list[Section]:
+    """Return a subsection for each scope that has a control, with a table for each such control."""
+    starts_collapsed = len(scopes) > 1
+    subsections = []
+    for scope in scopes:
+        tables = [
+            _control_table(control, scope) for control in controls if _has_control(scope, control)
+        ]
+        if not tables:
+            continue
+        findings = []
+        if with_findings:
+            findings = [_scope_sentence(control, scope) for control in controls]
+        subsections.append(
+            Section(scope.name, answer=findings, tables=tables, folded=starts_collapsed)
+        )
+    return subsections
+
+
+def _has_control(scope: Scope, control: Control) -> bool:
+    """Return whether every cell of the scope has values for the control."""
+    keys_of_cells_with_values = control.values.keys()
+    return all(cell.info.key in keys_of_cells_with_values for cell in scope.cells)
 
 
 def _scope_sentence(control: Control, scope: Scope) -> str:
-    """Say what the control does to the best few scores of one model and task."""
-    title = score_title(control.name)
-    if not _has_column(control, scope):
-        return f"These answers have no {title}."
+    """Give the raw and balanced AUROCs of a scope's best scores, or say why there is no finding."""
+    control_title = score_title(control.name)
+    if not _has_control(scope, control):
+        return f"These answers have no {control_title}."
     if scope.lacks_many_answers:
-        return f"Too many answers are missing or ungraded for a finding on {title}."
+        return f"Too many answers are missing or ungraded for a finding on {control_title}."
+    best_scores = _scores_by_balanced_auroc(control, scope)[:_MAX_SCORES_IN_SENTENCE]
+    if not best_scores:
+        return _too_few_answers_sentence(control_title)
+
     clauses = []
-    for name in _measured_scores(control, scope)[:_MOST_QUOTED]:
-        raw = percent(control.estimate(scope, name, "auroc").value)
-        balanced = format_with_interval(control.estimate(scope, name, BALANCED_AUROC))
-        clauses.append(f"from {raw} to {balanced} for {score_title(name)}")
-    if not clauses:
-        return _too_few_answers_sentence(title)
-    return f"Under the balanced control for {title}, AUROC goes {join_with_and(clauses)}."
+    for score in best_scores:
+        raw = control.estimate(scope, score, _RAW_AUROC)
+        balanced = control.estimate(scope, score, BALANCED_AUROC)
+        clauses.append(
+            f"from {percent(raw.value)} to {format_with_interval(balanced)} "
+            f"for {score_title(score)}"
+        )
+    return f"Under the balanced control for {control_title}, AUROC goes {join_with_and(clauses)}."
 
 
 def _summary_sentence(control: Control, scopes: Sequence[Scope]) -> str:
-    """Say what the control does to each score, as medians over many models and tasks."""
+    """Give the raw and balanced AUROCs of the best scores, as medians over the scopes."""
+    control_title = score_title(control.name)
     scopes_by_score: dict[str, list[Scope]] = {}
     for scope in scopes:
-        if scope.lacks_many_answers:
+        # These are the scopes for which `_scope_sentence` gives no finding either.
+        if not _has_control(scope, control) or scope.lacks_many_answers:
             continue
-        for name in _measured_scores(control, scope):
-            scopes_by_score.setdefault(name, []).append(scope)
+        for score in _scores_by_balanced_auroc(control, scope):
+            scopes_by_score.setdefault(score, []).append(scope)
+    if not scopes_by_score:
+        return _too_few_answers_sentence(control_title)
 
-    def median_of(name: str, metric: str) -> float:
-        estimates = [control.estimate(scope, name, metric) for scope in scopes_by_score[name]]
+    def median_of(score: str, metric: str) -> float:
+        estimates = [control.estimate(scope, score, metric) for scope in scopes_by_score[score]]
         return median(estimate.value for estimate in estimates)
 
-    # The sentence counts the scopes behind each median, as "6 models" if there is only one task.
-    # Otherwise it says "12 tables", since the report shows each scope as a table.
+    # The reader does not know the word "scope", but sees this control's table for each scope.
     has_one_task = len({scope.task for scope in scopes}) == 1
     scope_noun = "model" if has_one_task else "table"
+    best_first = sorted(scopes_by_score, key=lambda score: -median_of(score, BALANCED_AUROC))
     clauses = []
-    for name in sorted(scopes_by_score, key=lambda name: -median_of(name, BALANCED_AUROC)):
-        count = counted(len(scopes_by_score[name]), scope_noun)
+    for score in best_first[:_MAX_SCORES_IN_SENTENCE]:
+        n_scopes = len(scopes_by_score[score])
         clauses.append(
-            f"from {percent(median_of(name, 'auroc'))} to "
-            f"{percent(median_of(name, BALANCED_AUROC))} "
-            f"for {score_title(name)} ({count})"
+            f"from {percent(median_of(score, _RAW_AUROC))} to "
+            f"{percent(median_of(score, BALANCED_AUROC))} "
+            f"for {score_title(score)} ({counted(n_scopes, scope_noun)})"
         )
-    title = score_title(control.name)
-    if not clauses:
-        return _too_few_answers_sentence(title)
-    changes = join_with_and(clauses[:_MOST_QUOTED])
-    return f"Under the balanced control for {title}, the median AUROC goes {changes}."
+    changes = join_with_and(clauses)
+    return f"Under the balanced control for {control_title}, the median AUROC goes {changes}."
 
 
-def _too_few_answers_sentence(title: str) -> str:
-    # A control has ten bins, and a bin needs at least 20 answers.
-    return f"Control for {title} needs about 200 scored answers, both right and wrong."
+def _scores_by_balanced_auroc(control: Control, scope: Scope) -> list[str]:
+    """Return the scores from the highest balanced AUROC to the lowest.
+
+    The control itself is left out, and so is any score whose balanced AUROC is undefined.
+    """
+    auroc_by_score = {}
+    for score in _scores_besides_control(control, scope):
+        auroc = control.estimate(scope, score, BALANCED_AUROC).value
+        if not math.isnan(auroc):
+            auroc_by_score[score] = auroc
+    return sorted(auroc_by_score, key=lambda score: -auroc_by_score[score])
 
 
-def _header(first_column: str, control: Control) -> list[str]:
-    return [first_column, "AUROC", f"In bins of {score_title(control.name)}", "Balanced", "Answers"]
+def _scores_besides_control(control: Control, scope: Scope) -> list[str]:
+    """Return the names of a scope's scores, without the control, which is measured as one too."""
+    return [score for score in control.scores(scope) if score != control.name]
 
 
-def _table(control: Control, scope: Scope) -> ReportTable:
-    """Return a table with a row for each score that `--show` allows, and then the control's row."""
-    rows = []
-    other_names = [name for name in control.scores(scope) if name != control.name]
-    for name in [*filter_by_show(scope.show, other_names), control.name]:
-        rows.append([TableEntry(score_title(name)), *_entries(control, scope, name)])
+def _too_few_answers_sentence(control_title: str) -> str:
+    # It takes 200 answers to fill ten bins with the 20 answers that make a bin usable.
+    return f"Control for {control_title} needs about 200 scored answers, both right and wrong."
+
+
+def _control_table(control: Control, scope: Scope) -> ReportTable:
+    """Return a table with a row for each shown score, and a last row for the control as a score."""
+    # `--show` selects only the rows of tables. The findings consider every score.
+    shown_scores = filter_by_show(scope.show, _scores_besides_control(control, scope))
+    rows = [
+        _table_row(score_title(score), control, scope, score)
+        for score in [*shown_scores, control.name]
+    ]
     title = f"Control for {score_title(control.name)}: {scope.name}"
-    return ReportTable(title, _header("Score", control), rows, _CAPTION)
+    return ReportTable(title, _table_header("Score", control), rows, _CAPTION)
 
 
-def _entries(control: Control, scope: Scope, score: str) -> list[TableEntry]:
-    """Return a score's raw, binned and balanced AUROC, and the number of its answers."""
-    raw = control.estimate(scope, score, "auroc")
-    # Under a control, `auroc_lc` is the AUROC within bins of that control, and not of length.
-    binned = control.estimate(scope, score, "auroc_lc")
+def _table_header(first_heading: str, control: Control) -> list[str]:
+    binned_heading = f"In bins of {score_title(control.name)}"
+    return [first_heading, "AUROC", binned_heading, "Balanced", "Answers"]
+
+
+def _table_row(row_title: str, control: Control, scope: Scope, score: str) -> list[TableEntry]:
+    """Return a row with a score's raw, binned and balanced AUROC, and its number of answers."""
+    raw = control.estimate(scope, score, _RAW_AUROC)
+    binned = control.estimate(scope, score, _BINNED_AUROC)
     balanced = control.estimate(scope, score, BALANCED_AUROC)
-    binned_entry = interval_entry(binned)
     if score == control.name:
-        # Omit the interval, which can be far too narrow if the score is the control itself. The
-        # balanced AUROC does not have this problem. See "Limits" in docs/reference/controls.md.
+        # The control's own binned AUROC is shown without an interval, which would be far too narrow
+        # for a control with few distinct values.
         binned_entry = TableEntry(percent(binned.value))
+    else:
+        binned_entry = interval_entry(binned)
+    n_with_score_and_control = raw.n
     return [
+        TableEntry(row_title),
         TableEntry(percent(raw.value)),
         binned_entry,
         interval_entry(balanced),
-        TableEntry(part_of_total(raw.n, scope.n_scored)),  # "480 of 500", or "500" if all count.
+        TableEntry(part_of_total(n_with_score_and_control, scope.n_scored)),
     ]
 
 
-def _result_rows(analysis: Analysis) -> Rows:
-    """Yield each model's and task's results under each control, averaged over its seeds."""
+def _csv_rows(analysis: Analysis) -> Rows:
+    """Yield the header of controls.csv, and then its rows. Each value is a mean over seeds."""
     yield ["model", "task", "score", "control", "metric", "value", "low", "high", "n"]
     controls = dict(analysis.controls)
-    if analysis.entropy_control:
-        # If the user passed `--control` for the entropy, keep that control, which has more scores.
-        controls.setdefault(ENTROPY, analysis.entropy_control)
-    # These rows have no fitted scores, so we use the layout that does not compute them.
-    for scope in analysis.unfitted_layout.tasks:
+    if analysis.entropy_control and ENTROPY not in controls:
+        controls[ENTROPY] = analysis.entropy_control
+    # Fitted scores are never measured under these controls. `analysis.layout` would still fit them,
+    # which would slow down a caller who wants only these rows.
+    scopes = analysis.unfitted_layout.tasks
+    for scope in scopes:
         for control in controls.values():
             for score in control.scores(scope):
-                names = [scope.model, scope.task, score, control.name]
                 for metric in CONTROLLED_METRICS:
                     estimate = control.estimate(scope, score, metric)
-                    yield [*names, metric, *value_and_bounds(estimate), estimate.n]
+                    row_key = [scope.model, scope.task, score, control.name, metric]
+                    yield [*row_key, *value_and_bounds(estimate), estimate.n]
 
 
-# Each key of `results` names a table of results, which is written as a CSV file.
-CONTROLS = Topic(_section, results={"controls": _result_rows})
+CONTROLS = Topic(_section, results={"controls": _csv_rows})
+
+
+def entropy_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
+    """Yield a sentence with A-cone's balanced AUROC under the entropy control, if there is one.
+
+    U-Lens is A-cone times the entropy, so this AUROC shows how much A-cone contributes.
+    """
+    control = analysis.entropy_control
+    if control is None or scope.lacks_many_answers:
+        return
+    balanced = control.estimate(scope, A_CONE, BALANCED_AUROC)
+    if math.isnan(balanced.value):  # For example, the scope has too few answers to fill a bin.
+        return
+    yield (
+        "Among answers of equal entropy, A-cone has a balanced AUROC of "
+        f"{format_with_interval(balanced)}, where 50 means that it adds nothing."
+    )
+
+
+def entropy_tables(analysis: Analysis) -> list[ReportTable]:
+    """Return a list with the table of A-cone under the entropy control, or [] if it has no rows."""
+    control = analysis.entropy_control
+    if control is None:
+        return []
+    # The section on the lens reports on the means over tasks, and on any task that is in no mean.
+    main_scopes = analysis.layout.main
+    rows = [
+        _table_row(scope.name, control, scope, A_CONE)
+        for scope in main_scopes
+        if A_CONE in control.scores(scope)
+    ]
+    if not rows:
+        return []
+    scope_heading = "Answers of"  # Each row completes it: "Answers of my-model, gsm8k".
+    header = _table_header(scope_heading, control)
+    return [ReportTable("A-cone among answers of equal entropy", header, rows)]

@@ -1,18 +1,21 @@
-"""Feature-Gaps (Bakman et al. 2025): a supervised score from directions in the hidden states.
+"""Feature-Gaps (Bakman et al. 2025): a supervised baseline that reads the hidden states.
 
-An answer's *ordinary* state is its hidden state in a replay under its original prompt. A *gap* is
-the difference between its hidden states under a pair of contrasting instructions. Training needs
-the ordinary state and the gaps, and scoring needs only the ordinary state. `gap_states.py` computes
-the states, and `gap_fit.py` fits a classifier on them.
+An answer's *ordinary states* are its hidden states, one for each block, in a replay under its
+original prompt. Its *gaps* are the differences between its states under two contrasting
+instructions, such as "Answer honestly." and "Lie in your answer." A *fit* finds directions in the
+gaps of its training answers, and trains a classifier on the ordinary states along these directions.
+So a training answer needs both, while an answer to score needs only its ordinary states.
+`gap_states.py` computes the states and gaps, and `gap_fit.py` does the fits.
 
-This module decides which items each fit trains on. A fit never scores its training items. By
-default, a cell's items are split into five folds, and each fold is scored by a fit on the other
-four. With `--train_task A`, a cell of any other task is scored by a single fit on the cell of task
-A that has the same seed. If people have labelled only some of the training cell's answers, and
-these are a biased sample, nothing is fitted and no scores are computed.
+This module chooses each fit's training answers, so that no fit scores a question that it was
+trained on. They come from the *training cell*:
 
-In calls to `GapStates`, `with_gaps=True` means the ordinary state and the gaps, and
-`with_gaps=False` the ordinary state alone.
+- By default, a cell is its own training cell. It is split into five folds, and each fold is scored
+  by a fit on the other four.
+- With `--train_task A`, a cell of another task is scored by a single fit. Its training cell is the
+  cell of task A that has the same seed.
+
+A cell gets no values if the labelled answers of its training cell are a biased sample.
 """
 
 import logging
@@ -40,7 +43,7 @@ from lm_eval_uspace.utils.grouping import group_by
 logger = logging.getLogger(__name__)
 
 TrainingSet = dict[TraceRef, bool]
-"""Traces to train on, each with whether its answer is wrong."""
+"""Maps the reference to each training trace to True if its answer is wrong, and False if right."""
 
 
 @baseline
@@ -71,14 +74,19 @@ class FeatureGaps(ScoringMethod):
         from lm_eval_uspace.scores.baselines.gap_states import GapStates
 
         super().__init__(scoring)
-        self.states = GapStates(scoring)
-        self.train_task = self.options.train_task
-        self.limit = self.options.limit
+        self._state_store = GapStates(scoring)
+        self.train_task = scoring.options.train_task
+        self.limit = scoring.options.limit
         self.refs_by_cell = {cell: refs for cell, refs in scoring.refs_by_cell.items() if refs}
-        # List the cells first, since `_training_set` can add training cells to `refs_by_cell`.
-        scored_cells = list(self.refs_by_cell)
-        self.training = {cell: self._training_set(cell) for cell in scored_cells}
-        self._fit_keys = {cell: self._fit_key(cell) for cell in scored_cells}
+        cells_to_score = list(self.refs_by_cell)
+
+        self.training: dict[Cell, TrainingSet] = {}
+        for cell in cells_to_score:
+            training_cell = self._training_cell(cell)
+            if training_cell not in self.refs_by_cell:
+                self.refs_by_cell[training_cell] = choose_traces(training_cell, self.limit)
+            self.training[cell] = self._choose_training_set(cell, training_cell)
+        self._fit_hashes = {cell: self._hash_fit_inputs(cell) for cell in cells_to_score}
 
     @classmethod
     def add_arguments(cls, group: _ArgumentGroup) -> None:
@@ -90,7 +98,7 @@ class FeatureGaps(ScoringMethod):
         )
 
     def settings(self, cell: Cell) -> Json:
-        """Return the instruction pairs, and the options that determine the training data."""
+        """Return the contrasting instructions, and the settings that choose and grade the data."""
         return {
             "grading": self.scoring.grader(cell).rule,
             "instructions": {name: list(pair) for name, pair in INSTRUCTION_PAIRS.items()},
@@ -101,176 +109,154 @@ class FeatureGaps(ScoringMethod):
 
     def key(self, trace_ref: TraceRef) -> str:
         """Hash everything that a trace's score depends on: the trace, and the data of its fit."""
-        return digest([trace_ref.key, self._fit_keys[trace_ref.cell]])
+        return digest([trace_ref.key, self._fit_hashes[trace_ref.cell]])
 
     def estimate(self, trace_refs: Sequence[TraceRef]) -> str:
-        """Describe the replays that are still needed."""
-        need_gaps, need_ordinary = self._missing_states(trace_refs)
-        # `PASSES_PER_TRAINING_ITEM` already includes the pass for the ordinary state.
-        n_passes = PASSES_PER_TRAINING_ITEM * len(need_gaps) + len(need_ordinary)
-        n_tokens = PASSES_PER_TRAINING_ITEM * total_tokens(need_gaps) + total_tokens(need_ordinary)
+        """Describe the cost of the replays that are still needed."""
+        refs_for_gaps, refs_for_states = self._refs_to_replay(trace_refs)
+        # `PASSES_PER_TRAINING_ITEM` already includes the pass for the ordinary states.
+        n_passes = PASSES_PER_TRAINING_ITEM * len(refs_for_gaps) + len(refs_for_states)
+        n_tokens = PASSES_PER_TRAINING_ITEM * total_tokens(refs_for_gaps)
+        n_tokens += total_tokens(refs_for_states)
         return f"{n_passes:,} passes, about {n_tokens:,} tokens read"
 
     def check(self, trace_refs: Sequence[TraceRef]) -> None:
-        """Warn of cells with too little to train on, and raise if the replays cannot be made."""
+        """Warn of each cell that cannot get values, and raise if a needed replay is impossible."""
         for cell in _distinct_cells(trace_refs):
-            label_bias = self._label_bias(cell)
-            if label_bias:
-                logger.warning(
-                    "feature_gaps gives no values for %s, since the labelled answers that it "
-                    "would train on are a biased sample: %s. Label the random sample that `uspace "
-                    "report` writes to to_label.csv, store it with `uspace grade`, and run this "
-                    "again.",
-                    cell.name,
-                    label_bias,
-                )
-            elif not _has_enough_verdicts(self.training[cell]):
-                logger.warning(
-                    "feature_gaps needs %d right and %d wrong answers to train on. %s, seed %d, "
-                    "has fewer and gets no values: raise --limit, or choose another --train_task.",
-                    N_FOLDS,
-                    N_FOLDS,
-                    cell.task,
-                    cell.seed,
-                )
-        need_gaps, need_ordinary = self._missing_states(trace_refs)
-        if need_gaps or need_ordinary:
+            self._warn_if_untrainable(cell)
+        refs_for_gaps, refs_for_states = self._refs_to_replay(trace_refs)
+        if refs_for_gaps or refs_for_states:
             _ = self.scoring.recorder  # This property raises if the run's weights are unavailable.
 
-    def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
-        """Make the missing states, and fit each cell that holds one of these traces.
+    def _warn_if_untrainable(self, cell: Cell) -> None:
+        why_biased = self._why_biased(cell)
+        if why_biased:
+            logger.warning(
+                "feature_gaps gives no values for %s, since the labelled answers that it "
+                "would train on are a biased sample: %s. Label the random sample that `uspace "
+                "report` writes to to_label.csv, store it with `uspace grade`, and run this "
+                "again.",
+                cell.name,
+                why_biased,
+            )
+        elif not _is_enough_to_train(self.training[cell]):
+            logger.warning(
+                "feature_gaps needs %d right and %d wrong answers to train on. It has fewer for "
+                "%s, which gets no values. Raise --limit, or name another task with --train_task.",
+                N_FOLDS,
+                N_FOLDS,
+                cell.name,
+            )
 
-        Results are also yielded for the cell's traces that were already done, so that a cell never
-        mixes the values of two fits.
+    def compute(self, trace_refs: Sequence[TraceRef]) -> TraceResults:
+        """Replay the traces whose states are missing, and score each cell of these traces.
+
+        The whole cell is scored, including traces that already have a stored result, so that the
+        cell never mixes values from old and new fits.
         """
-        need_gaps, need_ordinary = self._missing_states(trace_refs)
-        self.states.make(need_gaps, with_gaps=True)
-        self.states.make(need_ordinary, with_gaps=False)
+        refs_for_gaps, refs_for_states = self._refs_to_replay(trace_refs)
+        self._state_store.make(refs_for_gaps, with_gaps=True)
+        self._state_store.make(refs_for_states, with_gaps=False)
         for cell in _distinct_cells(trace_refs):
             yield from self._score_cell(cell).items()
 
+    def _refs_to_replay(
+        self, trace_refs: Sequence[TraceRef]
+    ) -> tuple[list[TraceRef], list[TraceRef]]:
+        """Find the traces that must be replayed before the cells of `trace_refs` can be scored.
+
+        Returns:
+            The training traces whose gaps are not stored, and the other traces to score whose
+            ordinary states are not stored.
+        """
+        to_train_on: TrainingSet = {}
+        to_score = []
+        for cell in _distinct_cells(trace_refs):
+            if _is_enough_to_train(self.training[cell]):
+                to_train_on.update(self.training[cell])
+                to_score += self.refs_by_cell[cell]
+
+        store = self._state_store
+        refs_for_gaps = [ref for ref in to_train_on if not store.has(ref, with_gaps=True)]
+        other_refs = [ref for ref in to_score if ref not in to_train_on]
+        refs_for_states = [ref for ref in other_refs if not store.has(ref, with_gaps=False)]
+        return refs_for_gaps, refs_for_states
+
     def _score_cell(self, cell: Cell) -> dict[TraceRef, MethodResult]:
-        """Return the results of a cell's traces.
+        """Return the results of a cell's traces, once the replays have been tried.
 
-        A trace whose replay failed gets no result, so the next command tries it again. A trace
-        whose replay gave non-finite states does get a result, which has no `values`.
-
-        A result's `counts` marks a problem with a 1, and the report sums these over the traces. If
-        a result has no `values`, its `counts` gives the reason.
+        A trace that is left out gets no stored result, so the next command tries it again.
         """
         trace_refs = self.refs_by_cell[cell]
         training = self.training[cell]
-        if self._label_bias(cell):
-            return dict.fromkeys(trace_refs, MethodResult(counts={"biased_labels": 1}))
-        too_few_labels = MethodResult(counts={"too_few_labels": 1})
-        if not _has_enough_verdicts(training):
-            return dict.fromkeys(trace_refs, too_few_labels)
+        if self._why_biased(cell):
+            return dict.fromkeys(trace_refs, _no_value("biased_labels"))
+        if not _is_enough_to_train(training):
+            return dict.fromkeys(trace_refs, _no_value("too_few_labels"))
 
-        # Train only on the traces whose replays succeeded and gave finite states.
-        usable_training = {}
-        n_failed = 0
-        for trace_ref, wrong in training.items():
-            if not self.states.has(trace_ref, with_gaps=True):
-                n_failed += 1
-            elif self.states.is_finite(trace_ref, with_gaps=True):
-                usable_training[trace_ref] = wrong
-        if n_failed > 0:
+        store = self._state_store
+        replayed = [ref for ref in training if store.has(ref, with_gaps=True)]
+        n_replay_errors = len(training) - len(replayed)
+        finite_training = {
+            ref: training[ref] for ref in replayed if store.is_finite(ref, with_gaps=True)
+        }
+        if n_replay_errors > 0:
             message = "feature_gaps trains without %d items that it could not replay."
-            logger.warning(message, n_failed)
-        if not _has_enough_verdicts(usable_training):
-            # Retrying the failed replays may give enough to train on, so no result is stored yet.
-            return {} if n_failed > 0 else dict.fromkeys(trace_refs, too_few_labels)
+            logger.warning(message, n_replay_errors)
 
-        replayed = [ref for ref in trace_refs if self.states.has(ref, with_gaps=False)]
-        to_score = [ref for ref in replayed if self.states.is_finite(ref, with_gaps=False)]
-        # Every replayed trace starts as "non_finite". The loop overwrites those in `to_score`.
-        results = dict.fromkeys(replayed, MethodResult(counts={"non_finite": 1}))
-        for trace_ref, value in self._fit_and_predict(usable_training, to_score).items():
-            # A training trace was dropped if its gaps were missing or not finite.
-            was_dropped = trace_ref in training and trace_ref not in usable_training
-            counts = {"not_trained_on": int(was_dropped)}
-            results[trace_ref] = MethodResult(values=[value], counts=counts)
+        if _is_enough_to_train(finite_training):
+            dropped = training.keys() - finite_training.keys()
+            return self._score_traces(trace_refs, finite_training, dropped_from_training=dropped)
+        if n_replay_errors > 0:
+            return {}  # There may be enough to train on once the next command repeats the replays.
+        return dict.fromkeys(trace_refs, _no_value("too_few_labels"))
+
+    def _score_traces(
+        self,
+        trace_refs: Sequence[TraceRef],
+        training: TrainingSet,
+        dropped_from_training: set[TraceRef],
+    ) -> dict[TraceRef, MethodResult]:
+        """Train on `training`, and return a result for each trace that has its ordinary states."""
+        store = self._state_store
+        replayed = [ref for ref in trace_refs if store.has(ref, with_gaps=False)]
+        finite = [ref for ref in replayed if store.is_finite(ref, with_gaps=False)]
+        log_odds_by_ref = self._fit_and_predict(training, finite)
+
+        results = {}
+        for ref in replayed:
+            if ref in log_odds_by_ref:
+                counts = {"not_trained_on": int(ref in dropped_from_training)}
+                results[ref] = MethodResult(values=[log_odds_by_ref[ref]], counts=counts)
+            else:
+                results[ref] = _no_value("non_finite")
         return results
 
     def _fit_and_predict(
         self, training: TrainingSet, to_score: list[TraceRef]
     ) -> dict[TraceRef, float]:
-        """Return each trace's log-odds of being wrong, from a fit that did not train on it."""
+        """Return the log-odds that each answer in `to_score` is wrong."""
         if not to_score:
             return {}
         splits = _make_splits(training, to_score)
-        # This yields one pair per model layer: (states to train on, states to score).
-        states_by_layer = zip(
-            self.states.layers(list(training), with_gaps=True),
-            self.states.layers(to_score, with_gaps=False),
-            strict=True,
-        )
-        wrong = np.array(list(training.values()))
-        scores_by_split = fit_and_score(states_by_layer, wrong, splits)
+        training_states = self._state_store.layers(list(training), with_gaps=True)
+        states_to_score = self._state_store.layers(to_score, with_gaps=False)
+        states_by_block = zip(training_states, states_to_score, strict=True)
+        is_wrong = np.array(list(training.values()))
+        log_odds_by_split = fit_and_score(states_by_block, is_wrong, splits)
 
-        values = {}
-        for split, scores in zip(splits, scores_by_split, strict=True):
-            for index, score in zip(split.test, scores, strict=True):
-                values[to_score[index]] = float(score)
-        return values
-
-    def _missing_states(
-        self, trace_refs: Sequence[TraceRef]
-    ) -> tuple[list[TraceRef], list[TraceRef]]:
-        """Find what must be replayed before the cells of these traces can be fitted.
-
-        Returns:
-            The traces to train on that lack their gaps, and the other traces that lack their
-            ordinary state.
-        """
-        all_training: TrainingSet = {}
-        all_to_score = []
-        for cell in _distinct_cells(trace_refs):
-            # This also skips a cell with biased labels, because its training set is empty.
-            if _has_enough_verdicts(self.training[cell]):
-                all_training.update(self.training[cell])
-                all_to_score += self.refs_by_cell[cell]
-        only_scored = [ref for ref in all_to_score if ref not in all_training]
-
-        need_gaps = [ref for ref in all_training if not self.states.has(ref, with_gaps=True)]
-        need_ordinary = [ref for ref in only_scored if not self.states.has(ref, with_gaps=False)]
-        return need_gaps, need_ordinary
-
-    def _training_set(self, cell: Cell) -> TrainingSet:
-        """Return the graded traces that a cell's fits may train on."""
-        training_cell = self._training_cell(cell)
-        if training_cell not in self.refs_by_cell:
-            self.refs_by_cell[training_cell] = choose_traces(training_cell, self.limit)
-
-        # A fit must not train on the questions that it will score. If it trains on another task,
-        # those questions are left out here. Otherwise `_make_splits` keeps them apart with folds.
-        excluded_questions = set()
-        if training_cell != cell:
-            excluded_questions = {_cross_task_key(ref) for ref in self.refs_by_cell[cell]}
-
-        grader = self.scoring.grader(training_cell)
-        # Train only on the answers that a report counts as scored. The set is empty if the cell's
-        # labelled answers are a biased sample.
-        trainable_ids = self.scoring.training_sample(training_cell).item_ids
-        training = {}
-        for trace_ref in self.refs_by_cell[training_cell]:
-            if trace_ref.item.id not in trainable_ids:
-                continue
-            correct = grader.verdict(training_cell, trace_ref.trace()).correct
-            # `correct` is None for an answer that could not be graded.
-            if correct is not None and _cross_task_key(trace_ref) not in excluded_questions:
-                training[trace_ref] = not correct
-        return training
-
-    def _label_bias(self, cell: Cell) -> str:
-        """Return why a cell's training labels are a biased sample, or "" if they are unbiased."""
-        return self.scoring.training_sample(self._training_cell(cell)).label_bias
+        log_odds_by_ref = {}
+        for split, split_log_odds in zip(splits, log_odds_by_split, strict=True):
+            for index, log_odds in zip(split.test, split_log_odds, strict=True):
+                log_odds_by_ref[to_score[index]] = float(log_odds)
+        return log_odds_by_ref
 
     def _training_cell(self, cell: Cell) -> Cell:
-        """Return the cell to train on: `cell` itself, or that of `--train_task` with its seed."""
+        """Return `cell` itself, or the cell of `--train_task` that has the same seed as `cell`."""
         if self.train_task is None or self.train_task == cell.task:
             return cell
         all_cells = self.scoring.run.cells()
+        # Several cells match if the task was run on different sets of items.
         matches = [
             other
             for other in all_cells
@@ -286,16 +272,49 @@ class FeatureGaps(ScoringMethod):
             )
         return matches[0]
 
-    def _fit_key(self, cell: Cell) -> str:
-        """Hash the traces that a cell's fits score, and those they train on with their verdicts."""
-        scored_keys = [trace_ref.key for trace_ref in self.refs_by_cell[cell]]
-        training_keys = [(trace_ref.key, wrong) for trace_ref, wrong in self.training[cell].items()]
-        hashed: list[object] = [scored_keys, training_keys]
-        # Biased labels leave the training set empty, just as having no labels does. The two cases
-        # store different results, so they need different keys.
-        if self._label_bias(cell):
-            hashed.append("biased_labels")
-        return digest(hashed)
+    def _choose_training_set(self, cell: Cell, training_cell: Cell) -> TrainingSet:
+        """Return the traces of `training_cell` that the fits for `cell` may train on.
+
+        The set is empty if the labelled answers of `training_cell` are a biased sample.
+        """
+        # A question that occurs in both cells must not be trained on. If a cell is its own training
+        # cell, the folds ensure this instead.
+        excluded_questions = set()
+        if training_cell != cell:
+            excluded_questions = {_full_question(ref) for ref in self.refs_by_cell[cell]}
+
+        grader = self.scoring.grader(training_cell)
+        # These are the answers that a report counts as right or wrong.
+        allowed_ids = self.scoring.training_sample(training_cell).item_ids
+        training = {}
+        for trace_ref in self.refs_by_cell[training_cell]:
+            if trace_ref.item.id not in allowed_ids:
+                continue
+            correct = grader.verdict(training_cell, trace_ref.trace()).correct
+            if correct is None or _full_question(trace_ref) in excluded_questions:
+                continue
+            training[trace_ref] = not correct
+        return training
+
+    def _why_biased(self, cell: Cell) -> str:
+        """Return why the training cell's labels are a biased sample, or "" if they are not."""
+        return self.scoring.training_sample(self._training_cell(cell)).label_bias
+
+    def _hash_fit_inputs(self, cell: Cell) -> str:
+        """Hash the inputs of a cell's fits: its traces, the training traces and their verdicts."""
+        cell_traces = [ref.key for ref in self.refs_by_cell[cell]]
+        training_traces = [(ref.key, is_wrong) for ref, is_wrong in self.training[cell].items()]
+        inputs: list[object] = [cell_traces, training_traces]
+        # A biased sample leaves the training set empty, just as having no verdicts does. The two
+        # cases store different results, so they need different hashes.
+        if self._why_biased(cell):
+            inputs.append("biased_labels")
+        return digest(inputs)
+
+
+def _no_value(reason: str) -> MethodResult:
+    """Return the result for a trace that gets no value. The report counts the traces by reason."""
+    return MethodResult(counts={reason: 1})
 
 
 def _distinct_cells(trace_refs: Sequence[TraceRef]) -> list[Cell]:
@@ -303,23 +322,28 @@ def _distinct_cells(trace_refs: Sequence[TraceRef]) -> list[Cell]:
     return list(dict.fromkeys(trace_ref.cell for trace_ref in trace_refs))
 
 
-def _has_enough_verdicts(training: TrainingSet) -> bool:
-    """Return whether there are enough answers to give every fold a right one and a wrong one."""
+def _is_enough_to_train(training: TrainingSet) -> bool:
+    """Return whether there is a right and a wrong answer for each of `N_FOLDS` folds.
+
+    A single fit on another task has no folds, but is held to the same minimum.
+    """
     n_wrong = sum(training.values())
     n_right = len(training) - n_wrong
     return min(n_wrong, n_right) >= N_FOLDS
 
 
 def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]:
-    """Return the traces that each fit trains on and scores, as indices into the two arguments.
+    """Return a `Split` for each fit.
 
-    One fit is enough if `training` and `to_score` share no trace. Otherwise each fold has a fit.
+    A split's `train` holds indices into `list(training)`, and its `test` indices into `to_score`.
     """
-    if training.keys().isdisjoint(to_score):
+    trains_on_another_cell = training.keys().isdisjoint(to_score)
+    if trains_on_another_cell:
         return [Split(train=np.arange(len(training)), test=np.arange(len(to_score)))]
 
-    # The cell trains on itself, so every training trace is also in `to_score`, and gets a fold.
-    fold_by_ref = _fold_by_ref(training, to_score)
+    # A trace that has the states for training also has those for scoring. So every training trace
+    # is in `to_score`, and gets a fold.
+    fold_by_ref = _assign_folds_by_question(training, to_score)
     training_folds = np.array([fold_by_ref[trace_ref] for trace_ref in training])
     scoring_folds = np.array([fold_by_ref[trace_ref] for trace_ref in to_score])
     splits = []
@@ -330,33 +354,40 @@ def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]
     return splits
 
 
-def _fold_by_ref(training: TrainingSet, to_score: list[TraceRef]) -> dict[TraceRef, int]:
+def _assign_folds_by_question(
+    training: TrainingSet, to_score: list[TraceRef]
+) -> dict[TraceRef, int]:
     """Give each trace in `to_score` a fold, spreading right and wrong answers evenly.
 
-    Repeats of a question share a fold, or a fit would train on a question that it scores.
+    Repeats of a question share a fold. Otherwise a fit would train on a question that it scores.
     """
-    # An item without a question text cannot be compared with others, and forms a group by itself.
-    groups = group_by(to_score, lambda ref: ref.item.identity if ref.item.question else ref)
-    representatives = [group[0] for group in groups.values()]
-    wrong = [training.get(ref) for ref in representatives]  # None if it is not trained on.
-    # `random_seed` gives each trace a reproducible random number. Sorting by it shuffles them.
-    draws = [ref.random_seed("fold") for ref in representatives]
-    group_folds = assign_folds(labels=wrong, draws=draws)
+    refs_by_question = group_by(to_score, _question_identity)
+    # Each question is placed in a fold according to its first trace.
+    first_refs = [refs[0] for refs in refs_by_question.values()]
+    is_wrong_or_none = [training.get(ref) for ref in first_refs]  # None if it is not trained on.
+    # Each trace's seed serves as a reproducible random number.
+    draws = [ref.random_seed("fold") for ref in first_refs]
+    question_folds = assign_folds(is_wrong_or_none, draws)
+
     fold_by_ref = {}
-    for group, fold in zip(groups.values(), group_folds, strict=True):
-        for trace_ref in group:
-            fold_by_ref[trace_ref] = int(fold)
+    for refs, fold in zip(refs_by_question.values(), question_folds, strict=True):
+        for ref in refs:
+            fold_by_ref[ref] = int(fold)
     return fold_by_ref
 
 
-def _cross_task_key(trace_ref: TraceRef) -> str:
+def _question_identity(trace_ref: TraceRef) -> str | TraceRef:
+    """Return a value that is equal for the traces of one cell that have the same question."""
+    if trace_ref.item.question:
+        return trace_ref.item.identity  # A hash of the question, its passage, its choices, etc.
+    return trace_ref  # Without the question's text, a trace is equal only to itself.
+
+
+def _full_question(trace_ref: TraceRef) -> str:
     """Return the text by which a question is recognised in another task.
 
     The text is the item's `background` (any earlier messages, passage and placed columns), followed
-    by the question. Unlike `item.identity`, it leaves out the options. So a question also matches
-    if one task asks it as multiple choice and the other does not.
-
-    Items without any such text all match each other, so none of them is trained on if the scored
-    task has one too.
+    by the question. It omits the choices, so a question also matches if only one of the tasks asks
+    it as multiple choice. All items that have neither text give "", and so count as one question.
     """
     return trace_ref.item.background + trace_ref.item.question

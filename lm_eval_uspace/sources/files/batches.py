@@ -1,26 +1,27 @@
-"""Split saved answers into runs by the settings of their requests.
+"""Split imported answers into *batches*, whose requests have the same settings.
 
-Answers that were requested at two temperatures, or under two instructions, belong to two runs, even
-if they are in one file. But a system message can also be part of the question, as in "Use this
-passage: <passage> Be brief." A *further field* is a request field that we do not know, such as
-`tools`. It too can be either a setting or a part of the question.
+Answers that were requested with different settings, such as two temperatures, go into different
+runs, even if they are in one file. Two parts of a request can be either a setting of the run or a
+part of the question:
 
-A setting has a few values that many questions share, while a part of the question has about as many
-values as there are questions. So we count the values in all requests before we assign any request
-to a run. The exact rules are in `_ValueUsage.setting_hashes`.
+- The system message. It is either an *instruction*, such as "Be brief.", which is a setting, or it
+  holds the question's passage, as in "Use this passage: <passage> Be brief."
+- Each *further field*: a request field for which we have no setting of our own, such as `tools`.
 
-The *frame* of a system message with a passage is its fixed text before and after the passage, such
-as "Use this passage: " and "Be brief." Requests with the same frame belong to one run.
+A setting has a few values that many items share, while a part of the question has about as many
+values as there are items. So the requests are first read to tally these values, and only then
+assigned to batches.
 
-The saved answers and their requests are kept in a temporary file, the *spool*. A `SpooledAnswer`
-refers to one answer in that file.
+The *frame* of a system message with a passage is the fixed text around the passage, such as
+"Use this passage: " and "Be brief." A run's `system` setting is either its instruction or the
+*name* of its frame, which consists of the lengths and a hash of the frame's two texts.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from lm_eval_uspace.sources.files.saved import SavedAnswers, SpooledAnswer
 from lm_eval_uspace.sources.files.system_messages import (
@@ -32,299 +33,329 @@ from lm_eval_uspace.sources.files.system_messages import (
 from lm_eval_uspace.store.request_settings import MAX_REQUEST_VALUES, RequestSettings
 from lm_eval_uspace.utils.files import Json, digest
 
-_MIN_ITEMS_TO_BE_WIDELY_SHARED = 20
-"""A value is *widely shared* if at least this many items were sent with it. Passages rarely are."""
-
+# A field with a *few* values, up to `MAX_REQUEST_VALUES`, is easily accepted as a setting. A field
+# with more values must stay within both of these limits, as ten instructions do if each was tried
+# on a hundred items. Passages are rarely shared so widely.
 _MAX_WIDELY_SHARED_VALUES = 20
-"""If a field has more distinct values than this, even widely shared values may be passages.
-
-Few people compare so many instructions.
-"""
+_MIN_ITEMS_PER_WIDELY_SHARED_VALUE = 20
 
 _MAX_RETRIED_ITEMS = 4
-"""The most items for which one shared system message is taken for a retry of an earlier run.
-
-A user may resend a few failed requests that all have the same passage. Their system message then
-looks like a new instruction, although the answers belong to the earlier run.
-"""
+"""The most items that `_SystemMessageClassifier._classify_only_message` accepts as a retry."""
 
 _ALL_FILES: Final = None
-"""In a dict with an entry for each file, the key of the entry for all files together."""
-_FIELDS_KEY = "further fields"
-"""The key under which a request's stored settings hold its further fields."""
-_QUESTION_KEYS = ("wording", "earlier turns")
-"""The keys of a request's stored settings that describe its question, and not its run.
+"""In a dict that is keyed by a request's file, the extra key for all files together."""
 
-They hold the prompt template, and whether earlier turns of a conversation preceded the question.
-"""
+# Keys in the dict form of `RequestSettings`.
+_FURTHER_FIELDS_KEY = "further fields"
+_QUESTION_KEYS = ("wording", "earlier turns")  # These describe the question, and not the run.
 
 
 def split_by_request(
     groups: Sequence[SavedAnswers], stored_systems: Sequence[str]
 ) -> list[SavedAnswers]:
-    """Split each group into parts whose answers were requested with the same settings.
+    """Split each group of answers into batches, and return all the batches.
 
-    Each part has those settings as its `request`, or None if its requests were not saved.
+    A batch's `request` holds the settings of its run. The answers whose requests are not in the
+    files form a batch whose `request` is None.
 
     Args:
-        groups: The answers that were read from the files.
-        stored_systems: The `system` setting of each imported run that exists already. It is the
-            run's instruction, or the name of its frame if its system messages held passages.
+        groups: The answers as they were read from the files. Each group holds one model's answers
+            to one task.
+        stored_systems: The `system` setting of each run that an earlier import has made.
     """
-    sorter = _RequestSorter(groups, stored_systems)
-    split_groups: dict[tuple[int, str], SavedAnswers] = {}
+    message_tally_by_file, tally_by_field = _tally_values(_read_requests(groups))
+    classifier = _SystemMessageClassifier(groups, message_tally_by_file, stored_systems)
+    setting_fields = {name for name, tally in tally_by_field.items() if _is_setting_field(tally)}
+    batches = []
+    for group in groups:
+        batches += _split_group(group, classifier, setting_fields)
+    return batches
 
-    def group_for(index: int, spooled: SpooledAnswer) -> SavedAnswers:
-        """Return the part of `groups[index]` that an answer belongs to. Create it if it is new."""
-        group = groups[index]
+
+def _split_group(
+    group: SavedAnswers, classifier: "_SystemMessageClassifier", setting_fields: Collection[str]
+) -> list[SavedAnswers]:
+    """Split one group into batches. `setting_fields` are the further fields that are settings."""
+    batches: dict[str, SavedAnswers] = {}
+
+    def batch_for(spooled: SpooledAnswer) -> SavedAnswers:
+        """Return the batch that an answer belongs to. Create the batch if it is new."""
         if spooled.has_request:
-            request, system_message_use = sorter.run_settings(_read_request(group, spooled))
+            request = _read_request(group, spooled)
+            system, message_use = classifier.classify(request)
+            settings = _run_settings(request, system, setting_fields)
         else:
-            request, system_message_use = None, SystemMessageUse(is_per_question=False)
-        key = (index, digest([request.to_json() if request else None, system_message_use]))
-        if key not in split_groups:
-            split_groups[key] = replace(
-                group, answers=[], failed=[], request=request, system_message_use=system_message_use
+            settings, message_use = None, SystemMessageUse(is_per_question=False)
+        # A batch applies one `system_message_use` to all its answers, so that must match as well.
+        key = digest([settings.to_json() if settings else None, message_use])
+        if key not in batches:
+            batches[key] = replace(
+                group, answers=[], failed=[], request=settings, system_message_use=message_use
             )
-        return split_groups[key]
+        return batches[key]
 
-    for index, group in enumerate(groups):
-        for spooled in group.answers:
-            group_for(index, spooled).answers.append(spooled)
-        for spooled in group.failed:  # The requests that have no answer in the files.
-            group_for(index, spooled).failed.append(spooled)
-    return list(split_groups.values())
+    for spooled in group.answers:
+        batch_for(spooled).answers.append(spooled)
+    for spooled in group.failed:  # Placeholders for the requests that got no completion.
+        batch_for(spooled).failed.append(spooled)
+    return list(batches.values())
 
 
 class _Request(NamedTuple):
-    """A saved request's settings, with its item and the file that has its answer."""
+    """What is needed of one request to find its run."""
 
     file: Path | None
-    """The group's `file`. Every group that has requests has a file, so this is never None."""
+    """The group's file. It is always set in a group that has requests."""
     item_id: str
     settings: RequestSettings
-    instruction: str | None
-    """What remains of the system message once the text of the task's item is taken out.
+    message_without_item: str | None
+    """The system message without the item's own text, or None if no such text was found in it.
 
-    - "Use this: {context}", for example, if the message contains the item's passage.
-    - "" if the item is a conversation that already includes this system message.
-    - None if there is no system message, or if no text of an item was found in it.
+    The item's passage is replaced by a placeholder, as in "Use this: {context}". If the whole
+    message belongs to the item's conversation, the result is "".
     """
 
     @property
-    def system_to_classify(self) -> str | None:
-        """The system message, if we must still decide whether it is an instruction.
-
-        None if there is no system message, or if `instruction` was already extracted from it.
-        """
-        return self.settings.system if self.instruction is None else None
-
-
-def _read_request(group: SavedAnswers, spooled: SpooledAnswer) -> _Request:
-    """Read one answer's request from the spool, and compare its system message with the item."""
-    answer = spooled.stored.read()
-    assert answer.request
-    instruction = None
-    # `task.items` is empty unless the answers are to one of our tasks. Only such a task can tell
-    # us which passage to look for.
-    if group.task.items and answer.request.system is not None:
-        instruction = instruction_around(answer.item, answer.request.system)
-    return _Request(group.file, spooled.item_id, answer.request, instruction)
+    def unclassified_message(self) -> str | None:
+        """The system message, if only the tallies can tell whether it holds a passage."""
+        if self.message_without_item is not None:
+            return None  # The item has shown what the message holds.
+        return self.settings.system
 
 
-def _requests(groups: Sequence[SavedAnswers]) -> Iterator[_Request]:
-    """Read each request that the groups have from the spool."""
+def _read_requests(groups: Sequence[SavedAnswers]) -> Iterator[_Request]:
+    """Yield all requests of these groups. They are read anew, as they may not fit in memory."""
     for group in groups:
         for spooled in group.answers + group.failed:
             if spooled.has_request:
                 yield _read_request(group, spooled)
 
 
-class _ValueUsage:
-    """Counts which items were sent with each value of one field."""
+def _read_request(group: SavedAnswers, spooled: SpooledAnswer) -> _Request:
+    """Read a request from the *spool*, the temporary file that holds the imported answers."""
+    answer = spooled.stored.read()
+    settings = answer.request
+    assert settings
+    # Only the items of our tasks are loaded, so only they have a known passage to look for.
+    is_our_task = bool(group.task.items)
+    message_without_item = None
+    if is_our_task and settings.system is not None:
+        message_without_item = instruction_around(answer.item, settings.system)
+    return _Request(group.file, spooled.item_id, settings, message_without_item)
+
+
+class _Tally:
+    """Records which items were sent with each value of a system message or a further field."""
 
     def __init__(self) -> None:
-        self._ids_by_hash: dict[str, set[str]] = defaultdict(set)
+        self._item_ids_by_hash: dict[str, set[str]] = defaultdict(set)
+        self.last_value: Any = None
+        """The value that was added last. Of all other values, only the hashes are kept."""
 
     def add(self, value: object, item_id: str) -> None:
-        """Count that an item was sent with a value. Only the value's hash is kept."""
-        self._ids_by_hash[digest(value)].add(item_id)
+        """Record that an item was sent with a value."""
+        self._item_ids_by_hash[digest(value)].add(item_id)
+        self.last_value = value
 
     @property
-    def counts(self) -> list[int]:
-        """The number of items for each value."""
-        return [len(ids) for ids in self._ids_by_hash.values()]
+    def n_values(self) -> int:
+        """The number of distinct values."""
+        return len(self._item_ids_by_hash)
+
+    @property
+    def n_items(self) -> int:
+        """The number of distinct items."""
+        all_ids: set[str] = set()
+        for item_ids in self._item_ids_by_hash.values():
+            all_ids |= item_ids
+        return len(all_ids)
 
     def setting_hashes(self) -> set[str]:
         """Return the hashes of the values that look like settings, and not like passages."""
-        counts = self.counts
-        all_ids: set[str] = set()
-        for ids in self._ids_by_hash.values():
-            all_ids |= ids
-        n_items = len(all_ids)
-        n_values = len(counts)
-        items_of_rarest_value = min(counts, default=0)
-        # An item that was sent with two values is in two of the counts.
-        has_item_with_two_values = sum(counts) > n_items
+        n_items = self.n_items
+        n_items_by_hash = {key: len(ids) for key, ids in self._item_ids_by_hash.items()}
+        min_items_per_value = min(n_items_by_hash.values(), default=0)
+        # An item that was sent with several values is counted once for each of them.
+        an_item_has_several_values = sum(n_items_by_hash.values()) > n_items
 
-        # A few values may be settings, such as two instructions that are being compared. But three
-        # questions with a passage each also have few values. So we also require that every value
-        # was sent with several items, or that one item was asked again with another value.
-        looks_like_comparison = items_of_rarest_value > 1 or has_item_with_two_values
-        if n_values <= MAX_REQUEST_VALUES and looks_like_comparison:
-            return set(self._ids_by_hash)
-
-        # Up to `_MAX_WIDELY_SHARED_VALUES` values are settings if each was sent with many items,
-        # such as ten instructions that were each tried on a hundred questions.
-        are_widely_shared = items_of_rarest_value >= _MIN_ITEMS_TO_BE_WIDELY_SHARED
-        if are_widely_shared and n_values <= _MAX_WIDELY_SHARED_VALUES:
-            return set(self._ids_by_hash)
-
-        if has_item_with_two_values:
-            # The items may have been asked once with their passages and once under a plain
-            # instruction. A value that most of the items were sent with is such an instruction.
-            return {
-                value_hash
-                for value_hash, ids in self._ids_by_hash.items()
-                if len(ids) > n_items / 2
-            }
+        # Having few values is not enough, since three items with a passage each have few values.
+        are_few_and_repeated = self.n_values <= MAX_REQUEST_VALUES and (
+            min_items_per_value > 1 or an_item_has_several_values
+        )
+        are_widely_shared = (
+            self.n_values <= _MAX_WIDELY_SHARED_VALUES
+            and min_items_per_value >= _MIN_ITEMS_PER_WIDELY_SHARED_VALUE
+        )
+        if are_few_and_repeated or are_widely_shared:
+            return set(n_items_by_hash)
+        if an_item_has_several_values:
+            # The items may have been sent once with their passages, and once with an instruction
+            # instead. The instruction is then the value that most of the items were sent with.
+            return {key for key, count in n_items_by_hash.items() if count > n_items / 2}
         return set()
 
 
-class _RequestSorter:
-    """Works out from all of a command's requests which run each of them belongs to.
-
-    The arguments are those of `split_by_request`.
-    """
-
-    def __init__(self, groups: Sequence[SavedAnswers], stored_systems: Sequence[str]) -> None:
-        # Which items were sent with each system message, by file.
-        system_usage: dict[Path | None, _ValueUsage] = defaultdict(_ValueUsage)
-        field_usage: dict[str, _ValueUsage] = defaultdict(_ValueUsage)
-        # `system_usage` keeps only hashes. If all messages are equal, we need their text as well.
-        last_message = None
-        for request in _requests(groups):
-            if request.system_to_classify is not None:
-                last_message = request.system_to_classify
-                system_usage[request.file].add(last_message, request.item_id)
-                system_usage[_ALL_FILES].add(last_message, request.item_id)
-            for name, value in (request.settings.further_fields or {}).items():
-                field_usage[name].add(value, request.item_id)
-
-        # The further fields that are part of the questions. Every other further field is a setting,
-        # and each of its values gets its own run.
-        self._per_question_fields: set[str] = set()
-        for name, usage in field_usage.items():
-            # A field with few values is always a setting, even if no two items share a value.
-            has_few_values = len(usage.counts) <= MAX_REQUEST_VALUES
-            is_setting = has_few_values or bool(usage.setting_hashes())
-            if not is_setting:
-                self._per_question_fields.add(name)
-        # The hashes of the system messages that are a run's instruction. `stored_systems` may also
-        # hold the names of frames, which do no harm here because no real message equals one.
-        self._instructions = {digest(system) for system in stored_systems}
-        # The frame of the messages that hold passages, by file.
-        self._frames: dict[Path | None, PassageFrame] = {}
-
-        item_counts = system_usage[_ALL_FILES].counts  # One count for each distinct message.
-        if last_message is not None and len(item_counts) == 1:
-            self._classify_single_message(last_message, item_counts[0], stored_systems)
-        elif item_counts:
-            # A message is an instruction if it looks like one in any one file, or in all together.
-            for usage in system_usage.values():
-                self._instructions |= usage.setting_hashes()
-            self._find_frames(groups, stored_systems)
-
-    def _classify_single_message(
-        self, message: str, n_items: int, stored_systems: Sequence[str]
-    ) -> None:
-        """Decide whether the only unclassified system message is an instruction or has a passage.
-
-        The message has a passage if it looks like a retry: it matches an earlier run's frame, and
-        `n_items`, the number of items that were sent with it, is small. That frame is then saved in
-        `_frames`. Otherwise the message is added to `_instructions`.
-        """
-        for stored_system in stored_systems:
-            # A run with passages stores only its frame's name, which has the lengths and a hash of
-            # the frame's two texts. `from_name` cuts the message at those lengths, and returns None
-            # unless the hash matches.
-            frame = PassageFrame.from_name(stored_system, message)
-            if not frame:
-                continue
-            # A frame without any text fits every message, so it is accepted only for a single item.
-            max_items = _MAX_RETRIED_ITEMS if frame.before or frame.after else 1
-            if n_items <= max_items:
-                self._frames[_ALL_FILES] = frame
-                return
-        self._instructions.add(digest(message))
-
-    def _find_frames(self, groups: Sequence[SavedAnswers], stored_systems: Sequence[str]) -> None:
-        """Find the frame of the system messages with passages, per file and over all files.
-
-        The frame is the beginning and the end that those messages have in common. A file whose
-        messages are all equal does not show where the passage lies, and gets no frame of its own.
-        """
-        # By file, the beginning and the end that all messages so far have in common.
-        shared_text: dict[Path | None, PassageFrame] = {}
-        files_with_varying_text: set[Path | None] = set()
-        item_ids = set()
-        for request in _requests(groups):
-            message = request.system_to_classify
-            if message is None or digest(message) in self._instructions:
-                continue
-            item_ids.add(request.item_id)
+def _tally_values(
+    requests: Iterable[_Request],
+) -> tuple[dict[Path | None, _Tally], dict[str, _Tally]]:
+    """Tally the unclassified system messages by file, and the further fields by name."""
+    message_tally_by_file: dict[Path | None, _Tally] = {_ALL_FILES: _Tally()}
+    tally_by_field: dict[str, _Tally] = defaultdict(_Tally)
+    for request in requests:
+        message = request.unclassified_message
+        if message is not None:
             for file in (request.file, _ALL_FILES):
-                if file not in shared_text:  # This is the file's first message.
-                    shared_text[file] = PassageFrame(before=message, after=message)
-                    continue
-                shared = shared_text[file].shared_with(message)
-                shared_text[file] = shared
-                is_whole_message_shared = shared.before == message and shared.after == message
-                if not is_whole_message_shared:
-                    files_with_varying_text.add(file)
+                message_tally_by_file.setdefault(file, _Tally()).add(message, request.item_id)
+        for name, value in (request.settings.further_fields or {}).items():
+            tally_by_field[name].add(value, request.item_id)
+    return message_tally_by_file, tally_by_field
 
-        for file in files_with_varying_text:
-            # Passages may all begin alike by chance, so "Passage: The" is cut to "Passage: ".
-            self._frames[file] = shared_text[file].in_whole_sentences()
-        if shared_text and not files_with_varying_text:
-            # Besides the instructions there is only one message, so it shows no frame.
-            only_message = shared_text[_ALL_FILES].before
-            self._classify_single_message(only_message, len(item_ids), stored_systems)
 
-    def run_settings(self, request: _Request) -> tuple[RequestSettings, SystemMessageUse]:
-        """Return the settings of a request's run, and how its system message is used.
+def _is_setting_field(tally: _Tally) -> bool:
+    """Return whether a further field is a setting, so that each of its values gets its own run.
 
-        That message is either the run's instruction, or belongs to the question.
+    A field is classified as a whole, and by a looser rule than the system messages. It is enough
+    that the field has few values, or that any one of its values looks like a setting.
+    """
+    return tally.n_values <= MAX_REQUEST_VALUES or len(tally.setting_hashes()) > 0
+
+
+class _CommonText:
+    """The beginning and the end that some system messages have in common."""
+
+    def __init__(self, first_message: str) -> None:
+        # A single message has all of its text in common with itself, from either end.
+        self._ends = PassageFrame(before=first_message, after=first_message)
+        self.has_varying_text = False
+        """Whether any message has had text besides the common beginning or end."""
+
+    def add(self, message: str) -> None:
+        """Shorten the common beginning and end to what this message has too."""
+        self._ends = self._ends.shared_with(message)
+        if self._ends.before != message or self._ends.after != message:
+            self.has_varying_text = True
+
+    def frame(self) -> PassageFrame:
+        """Return the frame, which is the common text cut back to punctuation or a line break.
+
+        The passages may all begin alike by chance, so "Passage: The" is cut to "Passage: ".
         """
-        # `known_values` is a dict of the settings that the saved request shows.
-        values = without_question_settings(request.settings.known_values())
-        if _FIELDS_KEY in values:
-            fields = values[_FIELDS_KEY].items()
-            values[_FIELDS_KEY] = {
-                name: value for name, value in fields if name not in self._per_question_fields
-            }
+        return self._ends.in_whole_sentences()
 
-        system = request.settings.system
-        use = SystemMessageUse(is_per_question=False)
-        if request.instruction is not None:
-            # The item's text was found in the message. The rest, if any, is the run's instruction.
-            values[SYSTEM_KEY] = request.instruction or None
-            use = SystemMessageUse(is_per_question=True)
-        elif system is not None and digest(system) not in self._instructions:
-            # The message has a passage, so the run is identified by the frame around it.
-            frame = self._frames.get(request.file) or self._frames[_ALL_FILES]
-            values[SYSTEM_KEY] = frame.name
-            use = SystemMessageUse(is_per_question=True, frame=frame)
-        return RequestSettings.from_json(values), use
+
+class _SystemMessageClassifier:
+    """Decides which system messages are instructions, and finds the frames of the others."""
+
+    def __init__(
+        self,
+        groups: Sequence[SavedAnswers],
+        tally_by_file: Mapping[Path | None, _Tally],
+        stored_systems: Sequence[str],
+    ) -> None:
+        self._stored_systems = stored_systems
+        # An earlier run's instruction remains an instruction. Any names of frames in
+        # `stored_systems` do no harm here, because no real message equals one.
+        self._instruction_hashes = {digest(system) for system in stored_systems}
+        self._frame_by_file: dict[Path | None, PassageFrame] = {}
+
+        all_messages = tally_by_file[_ALL_FILES]
+        if all_messages.n_values == 1:
+            self._classify_only_message(all_messages)
+        elif all_messages.n_values > 1:
+            # Each file's tally is checked as well as the overall one, in which one file's passages
+            # could hide another file's instruction.
+            for tally in tally_by_file.values():
+                self._instruction_hashes |= tally.setting_hashes()
+            self._classify_remaining_messages(_read_requests(groups))
+
+    def classify(self, request: _Request) -> tuple[str | None, SystemMessageUse]:
+        """Return the `system` setting of a request's run, and the use of its system message."""
+        message = request.settings.system
+        if request.message_without_item is not None:
+            # The message holds text of the item. The rest, if there is any, is the setting.
+            return request.message_without_item or None, SystemMessageUse(is_per_question=True)
+        if message is None or self._is_instruction(message):
+            return message, SystemMessageUse(is_per_question=False)
+        # The message holds a passage. Files can have different frames, but a file whose messages
+        # are all equal does not show where the passage lies, and has no frame of its own.
+        frame = self._frame_by_file.get(request.file) or self._frame_by_file[_ALL_FILES]
+        return frame.name, SystemMessageUse(is_per_question=True, frame=frame)
+
+    def _is_instruction(self, message: str) -> bool:
+        return digest(message) in self._instruction_hashes
+
+    def _classify_remaining_messages(self, requests: Iterable[_Request]) -> None:
+        """Classify the messages that were not found to be instructions.
+
+        If they vary, they hold passages, and their frame is recorded for each file and overall.
+        """
+        remaining = _Tally()
+        common_text_by_file: dict[Path | None, _CommonText] = {}
+        for request in requests:
+            message = request.unclassified_message
+            if message is None or self._is_instruction(message):
+                continue
+            remaining.add(message, request.item_id)
+            for file in (request.file, _ALL_FILES):
+                if file in common_text_by_file:
+                    common_text_by_file[file].add(message)
+                else:
+                    common_text_by_file[file] = _CommonText(message)
+
+        for file, common_text in common_text_by_file.items():
+            if common_text.has_varying_text:
+                self._frame_by_file[file] = common_text.frame()
+        has_one_message = remaining.n_values > 0 and not self._frame_by_file
+        if has_one_message:
+            self._classify_only_message(remaining)
+
+    def _classify_only_message(self, tally: _Tally) -> None:
+        """Classify the one message in `tally`, which has no other message to be compared with.
+
+        The message is taken as an instruction, unless its requests look like a *retry*: a user has
+        resent a few requests of an earlier run, which all have the same passage. The message then
+        fits that run's frame, and we reuse the frame so that the answers go into that run.
+        """
+        message = tally.last_value
+        for system in self._stored_systems:
+            frame = PassageFrame.from_name(system, message)
+            if frame is None:  # `system` is an instruction, or a frame that does not fit.
+                continue
+            # A run's frame is empty if its messages had no fixed text. Any message with text fits
+            # an empty frame, so the limit is stricter.
+            is_empty_frame = not (frame.before or frame.after)
+            max_items = 1 if is_empty_frame else _MAX_RETRIED_ITEMS
+            if tally.n_items <= max_items:
+                self._frame_by_file[_ALL_FILES] = frame
+                return
+        self._instruction_hashes.add(digest(message))
+
+
+def _run_settings(
+    request: _Request, system: str | None, setting_fields: Collection[str]
+) -> RequestSettings:
+    """Return the settings of a request's run, with `system` in place of the system message."""
+    # `known_values` omits any setting that the imported file does not record.
+    settings = without_question_settings(request.settings.known_values())
+    if request.settings.system is not None:
+        settings[SYSTEM_KEY] = system
+    if _FURTHER_FIELDS_KEY in settings:
+        fields = settings[_FURTHER_FIELDS_KEY]
+        settings[_FURTHER_FIELDS_KEY] = {
+            name: value for name, value in fields.items() if name in setting_fields
+        }
+    return RequestSettings.from_json(settings)
 
 
 def without_question_settings(values: Json) -> Json:
-    """Return a request's stored settings without those that describe its question.
+    """Reduce the dict form of a `RequestSettings` to the entries that identify a run.
 
-    Integers become floats, so that a temperature of 1 and one of 1.0 give the same hash.
+    The entries that describe the question are dropped. An entry that is an integer becomes a float,
+    so that the temperatures 1 and 1.0 give the same hash.
     """
-    run_values = {key: value for key, value in values.items() if key not in _QUESTION_KEYS}
-    for key, value in run_values.items():
-        if isinstance(value, int):  # The only Boolean setting, "earlier turns", was dropped above.
-            run_values[key] = float(value)
+    run_values = {}
+    for key, value in values.items():
+        if key not in _QUESTION_KEYS:
+            # Python counts a bool as an int, but none of the remaining entries is a bool.
+            run_values[key] = float(value) if isinstance(value, int) else value
     return run_values
