@@ -84,7 +84,9 @@ class Resampler:
                 if aligned is not None:
                     aligned_values = np.where(rows, aligned, np.nan)
                     aligned_results = self.series([aligned_values], metric_names, resamples)[0]
-                    results[score_index, metric_indices] = _widened(aligned_results, metric_names)
+                    results[score_index, metric_indices] = widened_for_weak_fit(
+                        aligned_results, metric_names
+                    )
         return results
 
     def series(
@@ -189,7 +191,7 @@ def _find_pools(cells: list[ScoredCell]) -> list[_Pool]:
     return pools
 
 
-def _widened(results: Floats, metrics: Sequence[str]) -> Floats:
+def widened_for_weak_fit(results: Floats, metrics: Sequence[str]) -> Floats:
     """Widen the intervals of series, by moving each resample further from the series' first value.
 
     `results` and the returned array both have the shape [metrics, 1 + resamples].
