@@ -62,3 +62,16 @@ def test_many_kinds_of_unscored_answer_still_make_a_short_sentence(tmp_path):
     )
     (row,) = report.rows("comparisons")
     assert row["verdict"] == "depends on the truncated, no_marker and no_answer answers"
+
+
+@pytest.mark.slow
+def test_a_weak_fits_interval_is_as_wide_when_a_failed_answer_is_counted(tmp_path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"id": range(600), "correct": rng.integers(2, size=600) * 1.0})
+    frame = frame.assign(length=rng.integers(5, 500, 600), a=rng.random(600), b=rng.random(600))
+    frame["status"] = "scored"
+    frame.loc[0, ["status", "correct"]] = ["truncated", np.nan]
+    (row,) = report_on(frame, tmp_path, "--compare", "combined:a").rows("comparisons", second="a")
+    width = float(row["high"]) - float(row["low"])
+    rechecked = float(row["high_with_truncated"]) - float(row["low_with_truncated"])
+    assert rechecked == pytest.approx(width, rel=0.05)

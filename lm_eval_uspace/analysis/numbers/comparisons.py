@@ -23,7 +23,12 @@ from lm_eval_uspace.analysis.numbers.families import (
     ComparisonFamily,
     ScorePair,
 )
-from lm_eval_uspace.analysis.numbers.pools import Resampler, is_controlled, map_cells
+from lm_eval_uspace.analysis.numbers.pools import (
+    Resampler,
+    is_controlled,
+    map_cells,
+    widened_for_weak_fit,
+)
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.verdicts import (
     CountingWay,
@@ -298,7 +303,14 @@ def _measure_together(
     ]
     # The two scores of each recheck are adjacent: first, second, first, second, and so on.
     all_values = [values for value_pair in value_pairs for values in value_pair]
-    all_series = resampler.series(all_values, [metric], n_resamples)[:, 0]  # 0 is the only metric.
+    series_by_metric = resampler.series(all_values, [metric], n_resamples)
+    all_names = [name for recheck in rechecks for name in recheck.pair.names]
+    for index, name in enumerate(all_names):
+        aligned = resampler.cell.aligned_column(name, controlled=is_controlled(metric))
+        is_weak_fit = aligned is not None
+        if is_weak_fit:  # Its interval is widened as in the comparison on the scored answers.
+            series_by_metric[index] = widened_for_weak_fit(series_by_metric[index], [metric])
+    all_series = series_by_metric[:, 0]  # 0 is the only metric.
     differences = {}
     for index, recheck in enumerate(rechecks):
         first, second = 2 * index, 2 * index + 1
