@@ -142,6 +142,14 @@ def test_a_lone_message_beside_an_instruction_is_not_cut_into_a_passage(task, tm
     assert not any(trace.item.context for trace in stored_traces(tmp_path / "runs"))
 
 
+def test_one_system_message_before_empty_ones_is_imported(tmp_path):
+    records = batch(system="Use this: Oslo is cold.")
+    for record in records[1:]:
+        record["request"]["messages"][0]["content"] = ""
+    assert run_import(tmp_path / "runs", write_lines(tmp_path / "a.jsonl", records), *TASK) == 0
+    assert sum(sizes_by(tmp_path / "runs", "system").values()) == 12
+
+
 def test_an_instruction_is_no_part_of_the_question(tmp_path):
     records = batch(system="Be brief.") + batch(system="Be sure.")
     assert run_import(tmp_path / "runs", write_lines(tmp_path / "a.jsonl", records)) == 0

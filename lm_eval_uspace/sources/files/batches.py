@@ -224,15 +224,16 @@ class _CommonText:
     """The beginning and the end that some system messages have in common."""
 
     def __init__(self, first_message: str) -> None:
+        self._first_message = first_message
         # A single message has all of its text in common with itself, from either end.
         self._ends = PassageFrame(before=first_message, after=first_message)
         self.has_varying_text = False
-        """Whether any message has had text besides the common beginning or end."""
+        """Whether any two of the messages differ."""
 
     def add(self, message: str) -> None:
         """Shorten the common beginning and end to what this message has too."""
         self._ends = self._ends.shared_with(message)
-        if self._ends.before != message or self._ends.after != message:
+        if message != self._first_message:
             self.has_varying_text = True
 
     def frame(self) -> PassageFrame:
