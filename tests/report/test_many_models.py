@@ -77,6 +77,16 @@ def test_a_shown_fitted_score_does_not_lower_the_count_of_hidden_scores(tmp_path
     assert captions[0] == captions[1]
 
 
+@pytest.mark.slow
+def test_a_controls_summary_blames_the_missing_answers_and_not_their_number(tmp_path):
+    frame = pd.DataFrame(models_columns(5, n=400))
+    is_missing = np.random.default_rng(0).random(len(frame)) < 0.1
+    frame["status"] = np.where(is_missing, "missing", "scored")
+    text = report_on(tmp_path, frame.to_dict("list"), "--control", "difficulty").text
+    assert "Too many answers are missing or ungraded" in text
+    assert "needs about 200" not in text
+
+
 def test_each_line_names_the_score_that_it_judges(tmp_path, capsys):
     report = report_on(tmp_path, mixed_columns())
     lines = capsys.readouterr().out.splitlines()

@@ -123,7 +123,7 @@ def _scope_sentence(control: Control, scope: Scope) -> str:
     if not _has_control(scope, control):
         return f"These answers have no {control_title}."
     if scope.lacks_many_answers:
-        return f"Too many answers are missing or ungraded for a finding on {control_title}."
+        return _lacking_answers_sentence(control_title)
     best_scores = _scores_by_balanced_auroc(control, scope)[:_MAX_SCORES_IN_SENTENCE]
     if not best_scores:
         return _too_few_answers_sentence(control_title)
@@ -149,6 +149,8 @@ def _summary_sentence(control: Control, scopes: Sequence[Scope]) -> str:
             continue
         for score in _scores_by_balanced_auroc(control, scope):
             scopes_by_score.setdefault(score, []).append(scope)
+    if all(scope.lacks_many_answers for scope in scopes):
+        return _lacking_answers_sentence(control_title)
     if not scopes_by_score:
         return _too_few_answers_sentence(control_title)
 
@@ -188,6 +190,10 @@ def _scores_by_balanced_auroc(control: Control, scope: Scope) -> list[str]:
 def _scores_besides_control(control: Control, scope: Scope) -> list[str]:
     """Return the names of a scope's scores, without the control, which is measured as one too."""
     return [score for score in control.scores(scope) if score != control.name]
+
+
+def _lacking_answers_sentence(control_title: str) -> str:
+    return f"Too many answers are missing or ungraded for a finding on {control_title}."
 
 
 def _too_few_answers_sentence(control_title: str) -> str:
