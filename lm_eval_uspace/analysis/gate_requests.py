@@ -115,7 +115,7 @@ def answer_values(origin: AnswerOrigin, item: Item | None) -> dict[str, list]:
     item_system_text = _system_text(item.history)
     if item_system_text is not None:
         shared_text = _shared_system_text(values.get(SYSTEM, [None]), item_system_text)
-        # The model got the shared text followed by the item's text, or just one if they are equal.
+        # Rebuild what the model got: the shared text, and then the item's text if that differs.
         sent_messages = chat_messages(shared_text, item.messages)
         values[SYSTEM] = [_system_text(sent_messages)]
     return values
@@ -128,11 +128,12 @@ def _shared_system_text(system_values: list[str | None], item_system_text: str) 
         system_values: The run's request values under `SYSTEM`.
         item_system_text: The system text of one of the run's items, used to recognize a frame.
     """
-    if len(system_values) > 1:
+    if len(system_values) > 1:  # The requests had different texts.
         return None
     (system_value,) = system_values
-    is_frame_name = _names_frame_of(system_value, item_system_text)
-    return None if is_frame_name else system_value
+    if _names_frame_of(system_value, item_system_text):  # Each request had its own passage.
+        return None
+    return system_value
 
 
 def labelled_values(origin: AnswerOrigin, items: Sequence[Item]) -> dict[str, list]:
@@ -274,8 +275,8 @@ def align_with_live(labelled: RequestValues, settings: RunSettings) -> dict[str,
         return _with_default_sampling(values)
 
     # If the server refuses or ignores a sampling setting, no request can change that setting.
-    fixed_by_server = settings.generation.servers_own if settings.generation else None
-    for name in fixed_by_server or ():
+    names_fixed_by_server = settings.generation.servers_own if settings.generation else None
+    for name in names_fixed_by_server or ():
         has_own_key = name in RequestSettings.model_fields  # True for "top_p", but not "top_k".
         if has_own_key:
             values.pop(RequestSettings.key(name), None)

@@ -52,10 +52,10 @@ def split_grading(grading_option: str | None) -> tuple[str | None, bool]:
     """
     if grading_option in (None, LABELS):
         return None, True
-    text = str(grading_option)  # A value from `--metadata` can be of any JSON type.
-    rule = text.removesuffix(_LABELS_SUFFIX)
-    has_labels_suffix = rule != grading_option
-    return rule, has_labels_suffix
+    # `str` is needed because a value from `--metadata` can be of any JSON type.
+    rule = str(grading_option).removesuffix(_LABELS_SUFFIX)
+    names_only_a_rule = grading_option == rule
+    return rule, not names_only_a_rule
 
 
 def check_grading(grading_option: str | None, allowed_rules: Iterable[str] = RULES) -> None:
@@ -202,7 +202,7 @@ class Grader:
 
         - True: the answer is graded, if need be by the default judge, and the verdict is stored.
         - False: nothing is stored, and no model runs. The `judge` rule then gives its outdated
-          verdict if there is one, and otherwise leaves a short answer ungraded.
+          verdict if there is one. Without one, an answer that needs the judge's model is ungraded.
         """
         verdict = self._verdict_without_grading(rule, cell, trace)
         if verdict is not None:
@@ -219,6 +219,7 @@ class Grader:
                 return _verdict_from_record(record)
             if _needs_judge_model(trace.item):
                 return Verdict.none(UNGRADED, "the judge has not seen it")
+            # For an item that needs no model, the `judge` rule only runs `careful`.
         return apply_rule(rule, trace.answer, self._gold(trace))
 
     def known(
@@ -370,7 +371,7 @@ def _verdict_from_record(record: Json) -> Verdict:
     """
     reason = record.get("reason", "")
     other_run_folder = record.get("folder")  # `find` adds this key to another run's record.
-    judge_model_or_label_file = record.get("by", "")
+    judge_model_or_label_file = record.get("by", "")  # "" for a string rule's verdict.
     if other_run_folder and judge_model_or_label_file:
         reason += f", as stored in {other_run_folder}"
     return Verdict(

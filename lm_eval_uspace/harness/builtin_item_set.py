@@ -73,7 +73,9 @@ def identify_items(task: Task, request_build_options: Json) -> ItemSet:
         ids_sha256=ids_sha256(item_ids),
         content_sha256=hashes.exact,
         part_of=hashes.across_subsets,  # Lets a report merge the subsets into one cell.
-        unworded_sha256=hashes.across_seeds,  # Lets a report treat the seeds as one task.
+        # "Unworded" means without the text that is put around a question, which here is the drawn
+        # examples. This hash lets a report treat the seeds as one task.
+        unworded_sha256=hashes.across_seeds,
     )
 
 
@@ -106,7 +108,11 @@ def _few_shot_hashes(task: Task, definition: list[object], build_options: Json) 
 
 
 def _hash_available_examples(task: Task) -> str:
-    """Return a hash of all the docs from which the few-shot examples are drawn."""
+    """Return a hash of all the docs from which the few-shot examples are drawn.
+
+    A task's own code can supply these docs, and may return different ones on each call. Reusing an
+    earlier result could therefore change stored hashes.
+    """
     return _hash_values(task.fewshot_docs())
 
 

@@ -249,8 +249,8 @@ def _refers_to_option(text: str, mention: CuedLetter) -> bool:
     if not (has_closing_bracket or ends_phrase):
         return False
 
-    up_to_letter = mention_text.rstrip(" )]")
-    if up_to_letter[-1].isupper():
+    letter_as_written = mention_text.rstrip(" )]")[-1]  # `mention.letter` is always a capital.
+    if letter_as_written.isupper():
         return True
     # A lower-case "(a)" often numbers a step of a solution, so it must open a brief answer.
     opens_answer = mention.cue_start == 0
@@ -278,6 +278,7 @@ def _bracketed_letters_without_cue(text: str, item_letters: str, start: int) -> 
     for match in _bracketed_candidates(text, item_letters, start, len(text)):
         letter = match[1]
         before = _text_before(text, match.start(), _WINDOW_BEFORE_BRACKET)
+        # A line such as "(B) Paris" may only list an option, without choosing it.
         is_list_entry = before.endswith(("\n", "\n- "))
         if not (is_list_entry or _is_abbreviation(letter, before)):
             letters.add(letter)

@@ -60,8 +60,6 @@ def builtin_task_setup(
     # An empty stop string would match any text.
     stop_strings = [text for text in filled_kwargs["until"] if text]
     think_budget = filled_kwargs.get("think_budget", spec.options.think_budget)
-    # This formatter renders no prompt. It only serves to look up the white space around the marker.
-    formatter = ChatFormatter(spec.tokenizer, format="task")
     generation = GenerationSettings(
         temperature=sampling.temperature,
         top_p=sampling.top_p,
@@ -69,7 +67,7 @@ def builtin_task_setup(
         budgets={_BUILTIN_KIND: budget},
         stop_strings={_BUILTIN_KIND: stop_strings},
         stop_tokens=_eos_token_ids(spec),
-        **think_budget_fields(think_budget, formatter, marker),
+        **_think_budget_fields(spec, think_budget, marker),
     )
     is_top_p_valid = 0 < sampling.top_p <= 1
     if sampling.temperature < 0 or budget < 1 or not is_top_p_valid:
@@ -81,8 +79,19 @@ def builtin_task_setup(
         generation,
         form="raw",  # lm-eval passes finished prompts, which our engine only tokenises.
         marker=marker,
+        # With finished prompts, this field records how they were rendered and tokenised.
         template_args=_describe_prompting(spec, templated=templated),
     )
+
+
+def _think_budget_fields(
+    spec: ModelSpec, think_budget: int | None, marker: ThinkingMarker | None
+) -> Json:
+    """Return the generation settings that force the marker after `think_budget` tokens."""
+    # The format "task" is for prompts that a built-in task has finished. The formatter is needed
+    # only to look up the white space around the marker.
+    formatter = ChatFormatter(spec.tokenizer, format="task")
+    return think_budget_fields(think_budget, formatter, marker)
 
 
 def _task_sampling(filled_kwargs: Json, checkpoint_settings: Json) -> Sampling:
@@ -181,6 +190,7 @@ def _marker_without_template(spec: ModelSpec) -> ThinkingMarker | None:
     if not thinks:
         return None
     # The prompts do not use the model's chat template, but the marker can still be found in it.
+    # The format "plain" is for a model that has no template.
     prompt_format = "template" if spec.tokenizer.chat_template else "plain"
     return _detect_marker(ChatFormatter(spec.tokenizer, prompt_format), spec, thinks=True)
 

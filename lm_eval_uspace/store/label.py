@@ -166,10 +166,10 @@ def _builtin_prompt_identity(cell: Cell, item: Item) -> str:
     """Return a text that identifies how a built-in task prompts the item, under any seed.
 
     For a zero-shot task, this is the prompt itself. A few-shot prompt has other examples under each
-    seed, so a hash of the task that ignores the seed is used instead.
+    seed, so the task's hash without the drawn examples is used instead.
     """
-    few_shot_task_hash = cell.items.unworded_sha256  # "" for a zero-shot task.
-    return few_shot_task_hash or item.prompt
+    hash_without_drawn_examples = cell.items.unworded_sha256  # "" for a zero-shot task.
+    return hash_without_drawn_examples or item.prompt
 
 
 def instructions_of(cell: Cell, item: Item) -> Instructions:
@@ -209,8 +209,9 @@ def _system_instruction(cell: Cell, item: Item) -> str:
 
 def _own_system_instruction(item: Item) -> str:
     """Return the system instruction that opens the item's earlier messages, or "" for none."""
-    if item.history and item.history[0].get("role") in SYSTEM_ROLES:
-        return str(item.history[0]["content"])
+    earlier_messages = item.messages[:-1]  # The last message is the question.
+    if earlier_messages and earlier_messages[0].get("role") in SYSTEM_ROLES:
+        return str(earlier_messages[0]["content"])
     return ""
 
 
@@ -222,7 +223,9 @@ def _system_instruction_candidates(cell: Cell, item: Item) -> list[object]:
     if item.has_lost_messages:  # Only the request's last message was stored.
         return list(sent)
     is_made_from_request = cell.task == _PLACEHOLDER_TASK
-    if is_made_from_request or _own_system_instruction(item):
+    if is_made_from_request:  # The item has its request's messages, with any system instruction.
+        return []
+    if _own_system_instruction(item):
         return []
     return list(sent)  # The item comes from a task, and says nothing about its request.
 
@@ -250,11 +253,9 @@ def _are_task_wordings(sent_wordings: list[str], item: Item, user_wording: str) 
     if item_wording not in sent_wordings:
         return False
 
-    # The defaults here are those for short questions, whatever the item's kind. Adding those of
-    # other kinds would change stored keys.
-    variants = (
-        [user_wording] if user_wording else [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
-    )
+    # Stored keys depend on this list, so it must not be adapted to the item's kind.
+    default_variants = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
+    variants = [user_wording] if user_wording else default_variants
     variants_with_passage = [prompts.with_passage_field(wording) for wording in variants]
     tolerated = {item_wording, *variants, *variants_with_passage}
     return all(wording in tolerated for wording in sent_wordings)

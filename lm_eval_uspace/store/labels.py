@@ -133,8 +133,9 @@ class LabelStore:
         ids = set()
         for label_id in self._ids_by_gold_key.get(gold_key(cell, trace), ()):
             label = self._labels_by_id[label_id]
-            # A built-in task has its instructions inside its prompt, which `gold_key` ignores. So
-            # a label from the same built-in task may be for other instructions, and is skipped.
+            # A built-in task writes the system instruction into its prompt, where `gold_key` cannot
+            # see it. So if one such task has two prompts for a question, we assume that the
+            # instruction changed. Another task's prompt is treated as just another wording.
             is_from_same_task = any(place.task == cell.task for place in label.given_for)
             if cell.items.is_builtin and is_from_same_task:
                 continue

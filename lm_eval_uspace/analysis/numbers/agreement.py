@@ -79,7 +79,7 @@ def agreements(cell: ScoredCell) -> list[Agreement]:
 
 
 def is_disputed(answer: StoredAnswer, but: str | None = None) -> bool:
-    """Return whether the rules disagree on an answer. `but` is the name of a rule to ignore.
+    """Return whether the rules disagree on an answer, ignoring the rule that `but` names.
 
     As in `Agreement`, it is also a disagreement if only some of the rules find a prediction.
     """
@@ -136,8 +136,8 @@ def _regrade(rule: str, table: AnswerTable, cell: ScoredCell, alpha: float) -> S
         ),
         # By convention, `WRONG` is also True for an answer that has no verdict.
         columns.WRONG: [not verdict.correct for verdict in verdicts] + [True] * cell.n_missing,
-        # A built-in task also grades failed answers, such as truncated ones, but that grade is not
-        # in `answer.verdicts`. So the new `WRONG` does not use it, whichever rule `rule` is.
+        # This flag marks the failed answers whose `WRONG` holds a grade from lm-eval. The new
+        # `WRONG` comes only from `answer.verdicts`, which never grade a failed answer.
         columns.FAILED_BUT_GRADED: False,
     }
     # `classify_cell` tests whether the labelled answers are a random sample. For this it needs

@@ -88,8 +88,9 @@ class Scope:
         `estimate("answers", "acc")`.
         """
         cells = self.cells_for(metric)
-        # A small task's metric is NaN in many resamples, which would leave the mean without an
-        # interval. `fill_nans` replaces each such NaN with the cell's value on the full data.
+        # A raw metric is averaged over small tasks too. Their resamples often have no wrong answer
+        # and give NaN, which would leave the mean without an interval. `fill_nans` replaces a NaN
+        # in any cell's resample with that cell's value on the full data.
         return self.estimates.average(cells, score, metric, fill_nans=self.has_small_tasks)
 
     def cells_for(self, metric: str) -> list[ScoredCell]:

@@ -134,7 +134,7 @@ def read_score_table(
         extra_columns={
             columns.WHY_UNGRADED: _read_why_ungraded(table),
             columns.MATCHED_ID: _read_matched_ids(table, ids),
-            columns.LIVE_STATUS: _statuses_before_grading(verdicts.status),
+            columns.LIVE_STATUS: _statuses_before_grading(verdicts.status),  # What a gate sees.
             **_read_doubt_shares(table),
             columns.PREDICTION: verdicts.predictions,
             columns.FORCED: forced_flags == "1",
@@ -276,15 +276,15 @@ def _read_doubt_shares(table: ScoreTable) -> dict[str, Floats]:
 
 
 def _table_facts(table: ScoreTable) -> _TableFacts:
-    has_golds_but_no_verdicts = is_graded_by_gold(table)
-    has_prediction_column = columns.PREDICTION in table.columns
+    # Golds are compared with predictions, so a table without that column stays ungraded.
+    were_golds_used = is_graded_by_gold(table) and columns.PREDICTION in table.columns
     # A column `status` holds either only our statuses or none of them, since `read_verdicts` has
     # refused a mix. So the first row tells which.
     first_status = table.texts(columns.STATUS)[0].lower()
     names_its_models = any(table.texts("model"))
     return _TableFacts(
         source=table.path,
-        is_graded_by_gold=has_golds_but_no_verdicts and has_prediction_column,
+        is_graded_by_gold=were_golds_used,
         has_ids=any(table.texts(columns.ID)),
         has_statuses=first_status in columns.ALL_STATUSES,
         is_named=names_its_models,
@@ -433,9 +433,8 @@ def _fitted_scores(table: ScoreTable, score_names: Collection[str]) -> frozenset
     Of our exports, only items.csv includes fitted scores. In any other table, a column with a name
     such as `combined` is the user's own score.
     """
-    is_export = table.is_from_report
-    # The DataFrame from `load_answers` has the column `QUESTION_KEY`, and items.csv does not.
-    is_items_csv = is_export and columns.QUESTION_KEY not in table.columns
+    # Both exports count as `is_from_report`, but only the DataFrame has the column `QUESTION_KEY`.
+    is_items_csv = table.is_from_report and columns.QUESTION_KEY not in table.columns
     if is_items_csv:
         return frozenset(name for name in FITTED_SCORES if name in score_names)
     return frozenset()

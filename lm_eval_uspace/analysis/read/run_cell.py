@@ -87,7 +87,7 @@ class _Outcomes(NamedTuple):
     damaged_files: list[Path]
     """The unreadable trace files of the items that have no answer."""
     n_pending: int
-    """How many items `_pending_ids` leaves out, not counting those with a damaged file."""
+    """How many items are left out because the run is unfinished."""
 
 
 class _Grading(NamedTuple):
@@ -236,6 +236,9 @@ def _find_outcomes(parts: Sequence[Cell], planned_ids: set[str], stored: _Stored
 
     attempted_ids = {*stored.records, *broken_off_ids, *damaged_ids}
     pending_ids = _pending_ids(planned_ids, attempted_ids)
+    # Every item after the first unattempted one is pending, even if its file is damaged. Such an
+    # item is reported only as damaged.
+    n_pending = len(pending_ids - damaged_ids)
     return _Outcomes(
         answered_ids=sorted(stored.records.keys() - pending_ids),
         missing_ids=sorted(broken_off_ids - pending_ids),
@@ -243,7 +246,7 @@ def _find_outcomes(parts: Sequence[Cell], planned_ids: set[str], stored: _Stored
             reason for item_id, reason in stored.problems.items() if item_id in broken_off_ids
         ),
         damaged_files=[damaged_by_stem[file_stem(item_id)] for item_id in sorted(damaged_ids)],
-        n_pending=len(pending_ids - damaged_ids),
+        n_pending=n_pending,
     )
 
 
@@ -306,8 +309,9 @@ def _is_right(record: Record, verdict: Verdict) -> bool:
 def _automatic_score_columns(records: list[Record]) -> dict[str, NDArray]:
     """Return the columns of the *automatic* scores, which a run gives without `uspace score`.
 
-    A score gets a column if any answer has it, and `length` always gets one. A user's formula gets
-    none if it could not be computed for some answer, and gave no number for any other.
+    A score gets a column if any answer has it, even as NaN, and `length` always gets one. The
+    exception is a user's formula that never worked: it could not be computed for some answers, and
+    has no value but NaN for the rest, such as answers without tokens.
     """
     scores_by_answer = _gather(records, stored_answers.SCORES)
     present_names = {"length"}
@@ -321,9 +325,9 @@ def _automatic_score_columns(records: list[Record]) -> dict[str, NDArray]:
         if name not in present_names:
             continue
         values = np.array([answer_scores.get(name, np.nan) for answer_scores in scores_by_answer])
-        if name in absent_formulas and np.isnan(values).all():
-            continue
-        score_columns[name] = values
+        formula_never_worked = name in absent_formulas and np.isnan(values).all()
+        if not formula_never_worked:
+            score_columns[name] = values
     return score_columns
 
 

@@ -122,9 +122,10 @@ def record_of_ranking(cell: Cell, stored: Json, metric: str) -> Record:
 
     Args:
         cell: The cell that holds the item.
-        stored: The item's stored data. "options" is the number of options, and "logprobs" starts
-            with a log-likelihood for each. "question" is a hash of the question. Older data has
-            only "key", a hash of lm-eval's requests for the item.
+        stored: The item's stored data. "options" is the number of options, and "logprobs" has a
+            log-likelihood for each. For `acc_mutual_info`, "logprobs" has a second half, with the
+            options' log-likelihoods without the question. "question" is a hash of the question.
+            Older data lacks it, and "key", a hash of lm-eval's requests, is used instead.
         metric: Decides by which values the options are ranked. For example, `acc_norm` divides each
             log-likelihood by the length of the option's text.
     """

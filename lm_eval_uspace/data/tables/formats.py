@@ -23,6 +23,7 @@ _DELIMITERS = ",;\t|"
 _CSV_QUOTING_EXAMPLE = '"""Jaws"" is by whom?"'
 # The non-numeric values that the R language writes to a CSV file: quoted text, and R's constants.
 _R_VALUE = re.compile(r'"[^"]*"|NA|TRUE|FALSE|NaN|Inf')
+_QUOTED_TEXT_OR_NA = re.compile(r'(?P<quoted>"[^"]*")|NA')
 # A character that shows a value to be a word, and not a number.
 _NON_NUMERIC_WORD_CHARACTER = re.compile(
     r"[^"  # Any character except:
@@ -151,9 +152,8 @@ def _without_r_missing_values(text: str) -> str:
     has_unquoted_words = _NON_NUMERIC_WORD_CHARACTER.search(without_r_values)
     if has_unquoted_words:
         return text
-    # Quoted text matches group 1 and is replaced by itself, so an NA inside quotes is kept. For an
-    # unquoted NA, group 1 is empty.
-    return re.sub(r'("[^"]*")|NA', r"\1", text)
+    # There is no unquoted word such as NAME, so each NA outside quotes is a missing value.
+    return _QUOTED_TEXT_OR_NA.sub(lambda match: match["quoted"] or "", text)
 
 
 class _SheetTable(NamedTuple):

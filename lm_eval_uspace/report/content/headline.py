@@ -171,8 +171,10 @@ def _why_no_ranking(scope: Scope) -> str:
         return f"{describe_lacking_answers(scope.cells)}."
     has_scores_to_rank = bool(scope.rankable_scores)
     if has_scores_to_rank:  # Their AUROCs must all be undefined.
-        why_left_out_of_mean = scope.why_set_apart
-        return f"AUROC is undefined: {why_left_out_of_mean or 'no score covers these answers'}."
+        # A task whose answers are all right or all wrong has no AUROC. It is also left out of the
+        # mean, and `why_set_apart` then describes that problem.
+        reason = scope.why_set_apart or "no score covers these answers"
+        return f"AUROC is undefined: {reason}."
     if scope.constant_scores:  # A score with the same value for every answer is not ranked.
         return (
             "Length is the only score here, apart from constant ones: "
@@ -286,18 +288,23 @@ def _describe_better_fitted_score(ranking: ScoreRanking, best_auroc: Estimate) -
 def _questions_about_length(
     scope: Scope, analysis: Analysis, main_comparison: ScoreComparison | None
 ) -> list[KeyQuestion]:
-    """Return up to two questions: whether U-Lens beats length, and whether the best score does."""
+    """Return up to two questions: whether U-Lens beats length, and whether the best score does.
+
+    U-Lens gets no question if the headline's verdict is already about the same comparison. The best
+    score gets none if it is U-Lens and was ranked on all answers.
+    """
     ulens_vs_length = analysis.against_length.get(scope)  # None if the scope has no U-Lens.
     ranking = analysis.rankings[scope]
     best_vs_length = ranking.against_length if ranking else None
 
+    is_ulens_in_verdict = ulens_vs_length is main_comparison
+    # If U-Lens ranks first on all answers, the ranking reuses its comparison with length.
+    is_ulens_best_on_all_answers = best_vs_length is ulens_vs_length
+
     questions = []
-    # If this is the main comparison, the headline's verdict already answers the question.
-    if ulens_vs_length and ulens_vs_length is not main_comparison:
+    if ulens_vs_length and not is_ulens_in_verdict:
         questions.append(_beats_length_question(ulens_vs_length))
-    # The two comparisons are one object if U-Lens ranks first and the ranking used all answers. In
-    # every other case the best score gets a question, even if it is in the main comparison.
-    if best_vs_length and best_vs_length is not ulens_vs_length:
+    if best_vs_length and not is_ulens_best_on_all_answers:
         questions.append(_beats_length_question(best_vs_length))
     return questions
 

@@ -17,6 +17,7 @@ from lm_eval_uspace.analysis.cell import (
 )
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.fitted import feature_names, unused_score_sentences
+from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.questions import repeat_sentences
 from lm_eval_uspace.analysis.score_names import COMBINED, unfitted_names
 from lm_eval_uspace.analysis.stats.bins import LOW_USABLE_SHARE, collapsed_bins_note
@@ -98,14 +99,9 @@ def _uneven_averages(analysis: Analysis) -> Iterator[str]:
             yield f"{scope.name} is left out of the averages: {scope.why_set_apart}."
         for remark in scope.remarks:
             yield f"{scope.name}: {remark}"
-        by_task = group_by(scope.cells, lambda cell: cell.task)
-        is_one_model_on_several_tasks = scope in layout.means and len(by_task) > 1
-        if is_one_model_on_several_tasks:
-            continue  # Each of these tasks has a scope of its own, whose items this loop checks.
-        uneven = [task for task, cells in by_task.items() if _hold_different_items(cells)]
-        if uneven:
-            tasks = join_with_and(uneven)
-            yield f"{scope.name}: on {tasks}, not every seed or model answered the same items."
+        # Items are compared between one model's seeds on a task, and between models.
+        if scope in layout.tasks or scope in layout.across_models:
+            yield from _different_items(scope)
     averaged_models = {scope.model for scope in layout.means}
     if len(averaged_models) > 1 and not layout.across_models:
         yield "There is no mean across models, since they share no usable task."
@@ -115,6 +111,15 @@ def _uneven_averages(analysis: Analysis) -> Iterator[str]:
             f"The mean across models leaves out {join_with_and(omitted)}, because none of their "
             "tasks can be averaged."
         )
+
+
+def _different_items(scope: Scope) -> Iterator[str]:
+    """Note the tasks on which a scope's cells do not all have the same items."""
+    by_task = group_by(scope.cells, lambda cell: cell.task)
+    uneven = [task for task, cells in by_task.items() if _hold_different_items(cells)]
+    if uneven:
+        tasks = join_with_and(uneven)
+        yield f"{scope.name}: on {tasks}, not every seed or model answered the same items."
 
 
 def _hold_different_items(cells: list[ScoredCell]) -> bool:

@@ -224,7 +224,7 @@ class CompletionReader:
             text=tokens.text[: tokens.ends[n_tokens - 1]] if n_tokens else "",
             text_ends=tokens.ends[:n_tokens],
             readout=_readout_index(tokens, split, n_tokens),
-            unlisted=_count_padding_tokens(completion, n_tokens),
+            unlisted=_count_unlisted_tokens(completion, n_tokens),
             lacks=_why_signals_are_missing(completion, tokens, split),
             # The signals that a server can give.
             logprob=_cut_or_pad(completion.logprob, n_tokens),
@@ -311,7 +311,10 @@ def _apply_stop_strings(
 
 
 def _readout_index(tokens: _Tokens, split: SplitText, n_tokens: int) -> int:
-    """Return the index of the read-out's token, among the first `n_tokens` tokens."""
+    """Return the index of the read-out's token, among the first `n_tokens` tokens.
+
+    If there is a marker but the server listed no tokens, the index is only a placeholder.
+    """
     if not split.n_markers:
         index = n_tokens - 2  # The last token is treated as the stop token.
     elif split.answer in tokens.text:
@@ -323,10 +326,10 @@ def _readout_index(tokens: _Tokens, split: SplitText, n_tokens: int) -> int:
     return max(0, min(index, n_tokens - 1))
 
 
-def _count_padding_tokens(completion: Completion, n_tokens: int) -> int:
+def _count_unlisted_tokens(completion: Completion, n_tokens: int) -> int:
     """Return how many of a trace's `n_tokens` tokens come after the last log-probability.
 
-    The result is 0 without any log-probabilities. The whole signal is then missing, not padded.
+    The result is 0 without any log-probabilities. The whole signal then counts as missing.
     """
     if not completion.logprob:
         return 0
