@@ -1,13 +1,17 @@
-"""Make a gate from labelled answers, and describe it to the user.
+"""Calibrate a gate: make it from graded answers, and describe it to the user.
 
 This module gathers the answers, and the conditions under which the gate is valid.
-`gate_threshold.py` fits each answer's probability of being wrong and chooses a threshold for it.
-`gate_description.py` writes the description, and `gate.py` applies the gate to new answers.
+`gate_threshold.py` learns to predict the probability that an answer is wrong, and chooses the
+highest probability that the gate keeps. `gate_description.py` writes the description, and `gate.py`
+applies the gate to new answers.
+
+An answer is *finished* if it looks complete before grading. A truncated answer is not, for example.
 """
 
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import compress
+from typing import TypeVar
 
 import numpy as np
 
@@ -35,6 +39,8 @@ from lm_eval_uspace.analysis.numbers.fitted import (
 from lm_eval_uspace.analysis.numbers.shared_sample import counted_in_proportion
 from lm_eval_uspace.analysis.questions import QuestionName, question_names, repeat_sentences
 from lm_eval_uspace.analysis.read.inputs import ReportInputs
+from lm_eval_uspace.analysis.stats.arrays import Floats
+from lm_eval_uspace.analysis.stats.logistic import Logistic
 from lm_eval_uspace.analysis.table import RunFolderCell
 from lm_eval_uspace.data.item import OWN_FILE_PREFIX
 from lm_eval_uspace.data.prompts import wording_of
@@ -42,6 +48,10 @@ from lm_eval_uspace.store.trace import AnswerOrigin
 from lm_eval_uspace.store.verdicts import LABELS
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.formatting import join_with_and
+
+Value = TypeVar("Value")
+
+_UNKNOWN_UNIT = ""
 
 
 def make_gate(
@@ -55,114 +65,54 @@ def make_gate(
     """Return a gate, and the sentences that describe it.
 
     Args:
-        cells: One model's cells among `inputs`.
-        inputs: The answer table, and the options with which it was read.
+        cells: The cells to make the gate from. They must all belong to one model.
+        inputs: The answer table that holds the cells, and the user's options for reading it.
         risk: The largest share of wrong answers to allow among those kept.
         level: The confidence level for that limit, such as 0.95.
-        fit_on: The names of the scores to fit on, from `--scores`. None for the default choice.
+        fit_on: The scores that the gate should read, as the user typed them in `--scores`. None
+            selects the default scores. The gate always reads the length too.
     """
-    # This lists a (cell, run_facts) pair for each cell that was read from a run folder.
     run_folder_cells = inputs.table.run_folder_cells(cells)
     _check_cells(cells, run_folder_cells)
-    # This refuses unknown names and corrects their case. `chosen` is None if `fit_on` is None.
-    chosen = check_chosen_scores(inputs.table, cells, fit_on)
-    names = feature_names(cells, chosen)
-    calibration = calibrate(calibration_data(cells, names), risk, level)
+    user_choice = check_chosen_scores(inputs.table, cells, fit_on)  # None if `fit_on` is None.
+    score_names = feature_names(cells, user_choice)  # These never include the length.
+    calibration = calibrate(calibration_data(cells, score_names), risk, level)
     conditions = _conditions(cells, run_folder_cells)
     budgets = _budgets(cells)
-    finished_lengths = np.concatenate([cell.length[cell.finished_rows] for cell in cells])
-    longest_finished = int(np.nanmax(finished_lengths, initial=0))
-    known_units = {cell.info.unit for cell in cells} - {""}  # `_check_cells` allows at most one.
-    # `calibration.fit` is a logistic regression. A parameter that it does not use is None.
-    fit = {name: value for name, value in vars(calibration.fit).items() if value is not None}
+    formula_records = _formula_records(cells, score_names)
+
     fields = {
         "risk": risk,
         "level": level,
         "holds_for": asdict(conditions),
-        "scores": names,
-        # The scores in which higher means more confident. The gate must negate these.
-        "confidence": [name for name in names if name.lower() in inputs.negated_scores],
+        "scores": score_names,
+        # The gate negates the scores that the user listed in `--confidence` (kept in lower case).
+        "confidence": [name for name in score_names if name.lower() in inputs.negated_scores],
         "columns": inputs.columns,  # The user's names for our columns, from `--column`.
-        "fit": {name: np.asarray(value).tolist() for name, value in fit.items()},
+        "fit": _regression_parameters(calibration.fit),
         "threshold": calibration.threshold,
         "budgets": budgets,
-        # The gate defers any answer longer than this, because the labelled data had none. The limit
-        # is the largest budget, or the longest finished answer if that is longer, as it can be in a
-        # score table, whose budgets are only inferred. With no known budget, there is no limit.
-        "longest": max(*budgets, longest_finished) if budgets else None,
-        "length_unit": known_units.pop() if known_units else "",
-        "evidence": calibration.evidence(),
+        "longest": _length_limit(cells, budgets),
+        "length_unit": _shared_value(_known_length_units(cells)) or _UNKNOWN_UNIT,
+        "evidence": calibration.evidence(),  # The counts from the threshold's test.
     }
-    formulas = _formulas(cells, names)
-    if formulas:
-        fields["formulas"] = formulas
+    if formula_records:
+        fields["formulas"] = formula_records
     sentences = [
         *result_sentences(calibration, risk, level),
         *counting_sentences(cells),
         *repeat_sentences(cells),
-        f"It reads {join_with_and([*names, 'length'])}.",
-        *(
-            f"To use the gate, compute {name} with the same version of {formula['source']}."
-            for name, formula in formulas.items()
-        ),
-        *unused_score_sentences(cells, chosen),
+        *_score_sentences(score_names, formula_records),
+        *unused_score_sentences(cells, user_choice),
         *condition_sentences(conditions),
     ]
     return Gate(fields), sentences
 
 
-def _formulas(cells: list[ScoredCell], names: list[str]) -> dict[str, dict[str, str]]:
-    """Return the version of each user's formula among a gate's scores, and its file or plugin."""
-    formulas = {}
-    for cell in cells:
-        for name, formula in cell.info.formulas.items():
-            if name in names:
-                formulas[name] = {"source": formula.source, "version": formula.version}
-    return formulas
-
-
-def calibration_data(cells: list[ScoredCell], names: list[str]) -> CalibrationData:
-    """Return the cells' scored, failed and undecided answers, with the named scores as features.
-
-    A deployed gate has no grader, and sees only whether an answer is finished. An unfinished
-    answer, such as a truncated one, gets NaN features, so that the gate defers it. A finished
-    answer keeps its features, and counts as wrong if it has no prediction or is undecided.
-    """
-    features, wrong = [], []
-    answer_questions: list[QuestionName] = []
-    answer_keys = []
-    # A mask of each cell's rows to use, subsampled so that no task is overrepresented. If 50% of
-    # one task is labelled and 10% of another, only a fifth of the first task's rows remain.
-    counted_rows = counted_in_proportion(cells)
-    for cell, questions in question_names(cells).items():
-        is_finished = cell.finished_rows[:, None]  # [answers, 1]
-        cell_features = np.where(is_finished, features_of(cell, names), np.nan)
-        features.append(cell_features[counted_rows[cell]])
-        wrong.append(cell.wrong[counted_rows[cell]])
-        for row in np.flatnonzero(counted_rows[cell]):
-            answer_questions.append(questions[row])
-            answer_keys.append(_answer_key(questions[row], cell.matched_ids[row], cell.seed))
-    return CalibrationData(
-        np.concatenate(features), np.concatenate(wrong), answer_questions, answer_keys
-    )
-
-
-def _answer_key(question: QuestionName, matched_id: str, seed: str) -> str:
-    """Return a key that tells an answer apart from the other answers to its question.
-
-    `calibrate` hashes these keys to pick one random answer to each question. The seed is normally
-    enough. But if the items q1 and q7 ask the same question, that question is named q1 and has two
-    answers under seed 0. These get the keys "0" and "0 q7".
-    """
-    return seed if matched_id == question.matched_id else f"{seed} {matched_id}"
-
-
 def _check_cells(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) -> None:
     """Raise an `UspaceError` if these cells cannot be used to make a single gate."""
-    has_scored_answers = any(cell.n_scored for cell in cells)
-    requests_broke_off = any(cell.n_missing for cell in cells)
-    # Requests that broke off are left to the next check, whose error says how to get their answers.
-    if not has_scored_answers and not requests_broke_off:
+    # `n_missing` counts requests that broke off. This error's advice would not help with those.
+    if all(cell.n_scored == 0 and cell.n_missing == 0 for cell in cells):
         raise UspaceError(
             "No answer here is finished and has a verdict. `uspace report` shows their statuses, "
             "and `uspace grade --labels` stores your own verdicts."
@@ -171,16 +121,14 @@ def _check_cells(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell])
         raise UspaceError(
             f"No gate is made: {describe_lacking_answers(cells)}. {describe_how_to_complete(cells)}"
         )
-    if len({cell.info.unit for cell in cells} - {""}) > 1:  # "" is an unknown unit.
+    if len(_known_length_units(cells)) > 1:
         raise UspaceError(
             "No gate is made: some of these lengths are in tokens, and some in characters. Name "
             "only the run folders, or only the logs."
         )
-    # Several folders are allowed if they share a fingerprint, and therefore have the same settings.
-    folder_by_fingerprint = {
-        run_facts.run.settings.fingerprint: str(run_facts.run.path)
-        for _, run_facts in run_folder_cells
-    }
+    # Folders with the same settings, such as shards, have one fingerprint and so count as one.
+    runs = [folder_cell.run_facts.run for folder_cell in run_folder_cells]
+    folder_by_fingerprint = {run.settings.fingerprint: str(run.path) for run in runs}
     if len(folder_by_fingerprint) > 1:
         raise UspaceError(
             "A gate holds for one set of settings, but these tasks were run with different "
@@ -188,70 +136,109 @@ def _check_cells(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell])
         )
 
 
-def _conditions(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) -> GateConditions:
-    """Return the model, settings and wordings for which the gate is valid.
+def calibration_data(cells: list[ScoredCell], score_names: list[str]) -> CalibrationData:
+    """Gather the answers to make a gate from. Their features are the named scores and the length.
 
-    `run_folder_cells` are the cells that come from run folders. Without any, as for a score table,
-    only the names of the model, tasks and rules are known.
+    These are the cells' scored, failed and undecided answers. An unfinished answer gets NaN
+    features, so that the gate defers it. A finished answer keeps its features even if it could not
+    be graded, because a gate in use cannot know that. Such an answer counts as wrong.
     """
-    tasks = list(dict.fromkeys(cell.task for cell in cells))
-    rules = []
+    # If a larger share of one task was labelled than of another, some answers to the first task are
+    # left out at random, so that it is not overrepresented.
+    is_used_by_cell = counted_in_proportion(cells)
+    question_names_by_cell = question_names(cells)
+
+    features, wrong = [], []
+    questions: list[QuestionName] = []
+    draw_keys = []
     for cell in cells:
-        rule = cell.info.rule or "the table's own"  # A score table brings its verdicts with it.
-        if cell.info.uses_labels:  # The rule then grades only the answers without a label.
-            rule = f"{LABELS}, and else {rule}"  # Such as "labels, and else careful".
-        rules.append(rule)
-    grading_description = join_with_and(dict.fromkeys(rules))
-    if not run_folder_cells:
+        is_used = is_used_by_cell[cell]
+        is_finished = cell.finished_rows[:, None]  # [answers, 1]
+        cell_features = np.where(is_finished, features_of(cell, score_names), np.nan)
+        features.append(cell_features[is_used])
+        wrong.append(cell.wrong[is_used])
+        for index in np.flatnonzero(is_used):
+            question = question_names_by_cell[cell][index]
+            questions.append(question)
+            draw_keys.append(_draw_key(question, cell.matched_ids[index], cell.seed))
+    return CalibrationData(np.concatenate(features), np.concatenate(wrong), questions, draw_keys)
+
+
+def _draw_key(question: QuestionName, matched_id: str, seed: str) -> str:
+    """Return a key that tells an answer apart from the other answers to its question.
+
+    The threshold's test needs independent answers, so it draws one per question by these keys.
+
+    If the items q1 and q7 ask the same question, the question is named after q1. Under seed 0, the
+    answer to q1 then has the key "0", and the answer to q7 has the key "0 q7".
+    """
+    repeats_another_item = matched_id != question.matched_id
+    return f"{seed} {matched_id}" if repeats_another_item else seed
+
+
+def _conditions(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) -> GateConditions:
+    """Return the model, settings and wordings for which the gate is valid."""
+    tasks = list(dict.fromkeys(cell.task for cell in cells))
+    grading = _describe_grading(cells)
+    if not run_folder_cells:  # Only a run folder records settings and wordings.
         return GateConditions(
             model=cells[0].model,
             settings=None,
             tasks=tasks,
-            labels=grading_description,
+            labels=grading,
             wordings=[],
-            is_named=cells[0].info.is_named,  # False if the table has no column `model`.
+            is_named=cells[0].info.is_named,  # Whether the input names the model.
         )
-    wordings = set()
-    thinks_values = set()
-    is_json_values = set()
-    endings = []
-    items = []
-    for cell in cells:
-        for answer in compress(cell.answers, cell.scored):
-            wordings.update(_wordings(answer))
-            thinks_values.add(answer.thinks)
-            is_json_values.add(is_json_object(answer.text))
-            items.append(answer.item)
-            if answer.ending:  # None if the trace has too little detail on its tokens.
-                endings.append(answer.ending)
-    run = run_folder_cells[0].run_facts.run
+
+    run = run_folder_cells[0].run_facts.run  # `_check_cells` ensures that all runs' settings agree.
     origin = run.origin  # The model and the request settings that produced the run's answers.
-    stop_strings = all_stop_strings(run.settings)
-    # Whether each answer's scores include the stop token. An answer that a stop string ended has no
-    # stop token, so it gives None and is ignored.
-    stop_token_values = {ending.scores_stop_token(stop_strings) for ending in endings} - {None}
+    scored_answers = [answer for cell in cells for answer in compress(cell.answers, cell.scored)]
+    wordings = {pair for answer in scored_answers for pair in _wordings(answer)}
     return GateConditions(
         model=origin.model,
         settings=run.settings.to_json(),
         tasks=tasks,
-        labels=grading_description,
+        labels=grading,
         wordings=sorted(wordings),
         served_model=origin.served_model,
-        # Values in the labelled requests that `settings` lacks, such as per-item system messages.
-        requests=labelled_values(origin, items),
+        # What the requests contained beyond the run's settings, such as an item's system message.
+        requests=labelled_values(origin, [answer.item for answer in scored_answers]),
         # Request fields that differ between questions, such as an id. The gate ignores them.
         varying_fields=varying_fields(run),
-        # Each of these three is None, and sets no condition, unless all answers share one value.
-        thinks=thinks_values.pop() if len(thinks_values) == 1 else None,
-        is_json=is_json_values.pop() if len(is_json_values) == 1 else None,
-        scores_stop_token=stop_token_values.pop() if len(stop_token_values) == 1 else None,
+        # Each of these three becomes a condition only if the answers agree on it.
+        thinks=_shared_value({answer.thinks for answer in scored_answers}),
+        is_json=_shared_value({is_json_object(answer.text) for answer in scored_answers}),
+        scores_stop_token=_scores_include_stop_token(
+            scored_answers, all_stop_strings(run.settings)
+        ),
     )
 
 
-def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:
-    """Return the (kind of question, wording) pairs that an answer may have been asked in.
+def _describe_grading(cells: list[ScoredCell]) -> str:
+    """Describe where the cells' verdicts come from, as in "labels, and else careful"."""
+    descriptions = []
+    for cell in cells:
+        rule = cell.info.rule or "the table's own"  # A score table brings its own verdicts.
+        descriptions.append(f"{LABELS}, and else {rule}" if cell.info.uses_labels else rule)
+    return join_with_and(dict.fromkeys(descriptions))
 
-    The list is empty if the wording is not known, as for a built-in task.
+
+def _scores_include_stop_token(answers: list[StoredAnswer], stop_strings: set[str]) -> bool | None:
+    """Return whether the answers' scores include the stop token, or None if mixed or unknown.
+
+    Two types of answer cannot tell us, and are ignored. One has no `ending`, because its tokens'
+    texts or log-probabilities were not recorded. The other gives None, because a stop string ended
+    it before any stop token.
+    """
+    endings = [answer.ending for answer in answers if answer.ending]
+    return _shared_value({ending.scores_stop_token(stop_strings) for ending in endings} - {None})
+
+
+def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:
+    """Return the wordings that may have produced an answer, as (item's kind, wording) pairs.
+
+    There is normally one. There is none if the wording is unknown, and there can be several if the
+    answer was *imported*, that is, generated elsewhere and read by `uspace import`.
     """
     run = answer.cell.run
     item_set = answer.cell.items
@@ -262,24 +249,23 @@ def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:
     was_imported_with_requests = "requests" in run.manifest
     if was_imported_with_requests:
         return [(kind, wording) for wording in _imported_wordings(run.origin, kind)]
-    # Imported answers to a benchmark are taken to be in its standard wording. For a user's own
-    # questions there is no such standard, so the wording is unknown unless the user gave it.
-    is_users_file = item_set.source.startswith(OWN_FILE_PREFIX)
-    if is_users_file and run.settings.imported_from and not item_set.wording:
-        return []
+    was_imported_without_requests = bool(run.settings.imported_from)
+    if was_imported_without_requests and not item_set.wording:
+        # The user named no wording. For a benchmark we assume its standard wording, but the user's
+        # own questions have no such standard.
+        is_own_file = item_set.source.startswith(OWN_FILE_PREFIX)
+        if is_own_file:
+            return []
     return [(kind, wording_of(answer.item, item_set.wording))]
 
 
 def _imported_wordings(origin: AnswerOrigin, kind: str) -> list[str]:
-    """Return the wordings that an imported run's requests used for this kind of question.
-
-    `origin.requests` lists the distinct values of each setting in those requests. It omits a
-    setting that had too many values to list, in which case no wording is known.
-    """
-    kinds_and_wordings = origin.requests.get("wording", ())
-    wordings = [wording for its_kind, wording in kinds_and_wordings if its_kind == kind]
-    # The import inferred each wording by replacing the question in a prompt with "{question}". That
-    # failed if the prompt did not contain the question verbatim.
+    """Return the known wordings that an imported run's requests used for this kind of item."""
+    # The entry is absent if the requests had too many distinct wordings to list.
+    pairs = origin.requests.get("wording", ())
+    wordings = [wording for item_kind, wording in pairs if item_kind == kind]
+    # An imported wording is a prompt with the question replaced by "{question}". Without that
+    # placeholder, the question was not found in the prompt, and the true wording is unknown.
     return [wording for wording in wordings if "{question}" in wording]
 
 
@@ -291,9 +277,67 @@ def _budgets(cells: list[ScoredCell]) -> list[int]:
     """
     budgets = set()
     for cell in cells:
-        longest_truncated = int(np.nanmax(cell.length[cell.truncated], initial=0))
-        budgets.add(longest_truncated)
+        budgets.add(_longest(cell.length[cell.truncated]))  # This is 0 if none is truncated.
         for answer in cell.answers:  # Empty unless the cell is from a run folder.
             run_settings = answer.cell.run.settings
             budgets.add(run_settings.budget(answer.item.kind))
-    return sorted(budgets - {0})  # A cell without truncated answers has added 0.
+    return sorted(budgets - {0})
+
+
+def _length_limit(cells: list[ScoredCell], budgets: list[int]) -> int | None:
+    """Return the length above which the gate defers every answer, or None for no limit.
+
+    If a budget cut off these answers, they say nothing about longer ones. The limit is therefore
+    the largest budget. It is raised to the longest finished answer if necessary, because a score
+    table's budgets are only inferred.
+    """
+    if not budgets:
+        return None
+    finished_lengths = np.concatenate([cell.length[cell.finished_rows] for cell in cells])
+    return max(*budgets, _longest(finished_lengths))
+
+
+def _longest(lengths: Floats) -> int:
+    """Return the largest length that is not NaN, or 0 if there is none."""
+    return int(np.nanmax(lengths, initial=0))
+
+
+def _known_length_units(cells: list[ScoredCell]) -> set[str]:
+    """Return the units, such as "tokens", in which the cells are known to measure length."""
+    return {cell.info.unit for cell in cells} - {_UNKNOWN_UNIT}
+
+
+def _regression_parameters(regression: Logistic) -> dict[str, object]:
+    """Return a regression's parameters as plain numbers and lists, omitting any that is None."""
+    parameters = vars(regression).items()
+    return {name: np.asarray(value).tolist() for name, value in parameters if value is not None}
+
+
+def _formula_records(cells: list[ScoredCell], score_names: list[str]) -> dict[str, dict[str, str]]:
+    """Identify the formula of each named score that a user wrote.
+
+    A record holds the formula's `version`, and under `source` the file or plugin that defines it.
+    """
+    records = {}
+    for cell in cells:
+        for name, formula in cell.info.formulas.items():
+            if name in score_names:
+                records[name] = {"source": formula.source, "version": formula.version}
+    return records
+
+
+def _score_sentences(
+    score_names: list[str], formula_records: dict[str, dict[str, str]]
+) -> list[str]:
+    """Say which scores the gate reads, and which formulas must compute them."""
+    sentences = [f"It reads {join_with_and([*score_names, 'length'])}."]
+    for name, record in formula_records.items():
+        sentences.append(
+            f"To use the gate, compute {name} with the same version of {record['source']}."
+        )
+    return sentences
+
+
+def _shared_value(values: set[Value]) -> Value | None:
+    """Return a set's only value, or None if it has none or several."""
+    return next(iter(values)) if len(values) == 1 else None

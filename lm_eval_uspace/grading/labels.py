@@ -1,15 +1,15 @@
 """Store a person's labels from a file, for `uspace grade FOLDER --labels FILE`.
 
-The file is usually a report's answers.csv, in which the person has changed the column `correct`.
-Only the changed rows become labels, since the other rows still hold a rule's verdict. A row counts
-as changed if `correct` differs from the column `reported`, which keeps the report's verdict. In a
-file that a person wrote from scratch, every row is a label. The word "withdraw" in `correct`
-removes an answer's label.
+The file is usually a report's answers.csv, in which the person has edited the column `correct`. The
+column `reported` keeps the report's verdict, so a row is *edited* if the two columns differ. Only
+edited rows become labels. In a file that a person wrote from scratch, every row counts as edited.
+The word "withdraw" in `correct` withdraws the answer's earlier labels.
 
-The whole file is checked before anything is stored. The user may pass the same file again, and
-`LabelFile` then knows which of its rows were stored before. Labels are looked up by `label_key`, a
-hash of the question and the answer. If several runs contain the same answer, these *copies* have
-the same key, and so share their labels.
+Labels are looked up by `label_key`, a hash of the question and the answer. Answers with the same
+key, such as identical answers in two runs or under two seeds, are *copies* and share their labels.
+
+The whole file is checked before any label is stored. The user may pass a file a second time. A row
+that it already had the first time is *resubmitted*, and must not undo a later correction.
 """
 
 from collections import Counter
@@ -32,42 +32,46 @@ from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.utils.errors import UspaceError
 
 REPORTED_COLUMN = "reported"
-"""The column of answers.csv that repeats `correct` as the report wrote it, so that edits show."""
+"""The column of answers.csv that holds the report's own verdict, for comparison with `correct`."""
+
+_Locations = tuple[tuple[Cell, str], ...]
+"""Where the copies of an answer are: the cell and the item id of each."""
+_Copies = list[tuple[Cell, Trace]]
+"""The copies of an answer, loaded: the cell and the trace of each."""
 
 
 @dataclass(frozen=True)
 class LabelRow:
-    """A row of the file, with the stored answer that it is about."""
+    """A row of the file, matched to the answer that it names."""
 
     line: int
     correct: bool | None
     """Whether the answer is right. None withdraws its label."""
     is_edited: bool
-    """False if `correct` is still the report's verdict, and so is not a person's."""
-    locations: tuple[tuple[Cell, str], ...]
-    """The cell and item id of each copy of the answer that the row is about."""
+    """Whether `correct` is the person's own statement, rather than the report's verdict."""
+    locations: _Locations
 
 
 @dataclass
 class LabelCounts:
-    """The number of a file's rows that had each outcome."""
+    """What became of a file's rows. Rows that name copies of one answer count once."""
 
     stored: int = 0
-    """The labels that were stored."""
+    """Rows that were stored as a label of right or wrong."""
     contradicting: int = 0
-    """The number of `stored` labels that contradict the grading rule."""
+    """Those of `stored` that say the opposite of the grading rule."""
     reversed: int = 0
-    """The number of `stored` labels that say the opposite of the answer's earlier label."""
+    """Those of `stored` that say the opposite of the answer's previous label."""
     withdrawn: int = 0
-    """The earlier labels that were withdrawn."""
+    """Rows that withdrew a label."""
     repeated: int = 0
-    """The rows that add nothing: they were stored before, or there is no label to withdraw."""
+    """Edited rows that add nothing: their label is already stored, or there is none to withdraw."""
     outdated: int = 0
-    """The rows that were stored before, and whose label was later changed or withdrawn."""
+    """Resubmitted rows that were skipped, because their label has been changed or withdrawn."""
     on_failed_answers: int = 0
-    """The edited rows that were skipped, since the model did not complete their answer."""
+    """Edited rows that were skipped, because the model did not complete their answer."""
     overruled: int = 0
-    """The unedited rows that are overruled by a stored label, which says the opposite."""
+    """Unedited rows in which the report's verdict is the opposite of a stored label."""
 
 
 def store_labels(
@@ -83,188 +87,196 @@ def store_labels(
 
     Args:
         path: The file of labels.
-        runs: The runs whose answers it labels.
-        store: The verdicts of those runs.
+        runs: The runs whose answers the file labels.
+        store: Holds the verdicts and the labels of those runs.
         encoding: The file's text encoding, such as `cp1252`. None for a Unicode file.
-        report_grading: The `--grading` of the report that wrote the file, or None to assume the
-            run's own rule. It matters only if the file lacks the column `reported`.
-        force: Whether to treat the file as new, even if it was stored before.
+        report_grading: The option `--grading` of the report that wrote the file, or None to assume
+            each cell's own rule. It matters only if the file lacks the column `reported`.
+        force: Whether to treat every row as new, even a resubmitted one.
 
     Raises:
         UspaceError: If a row matches no answer, or contradicts another row.
     """
-    graders: dict[Cell, Grader] = {}
-    for run in runs:
-        # A run that only ranks options has no answers to label.
-        if not run.settings.is_multiple_choice_run:
-            for cell in run.cells():
-                graders[cell] = Grader([cell], store)
-    # A `NamedCell` adds the names of model, task and seed by which a row can refer to the cell.
-    named_cells = [NamedCell(cell, runs) for cell in graders]
-    row_by_key = _read_rows(path, encoding, named_cells, _ReportVerdicts(graders, report_grading))
+    cells = _cells_with_generated_answers(runs)
+    graders = {cell: Grader([cell], store) for cell in cells}
+    # A `NamedCell` knows the names of model, task and seed by which a row can refer to the cell.
+    named_cells = [NamedCell(cell, runs) for cell in cells]
+    report_rule = _AssumedReportRule(graders, report_grading)
+    row_by_key = _read_label_rows(path, encoding, named_cells, report_rule)
 
-    file_labels = {key: row.correct for key, row in row_by_key.items() if row.is_edited}
-    label_file = LabelFile(path, file_labels, store)
-    # If this file was stored before, these are the keys of the rows that have not changed since.
-    unchanged_keys = set() if force else label_file.unchanged_keys()
+    correct_by_key = {key: row.correct for key, row in row_by_key.items() if row.is_edited}
+    # `LabelFile` compares this file with the records of the files that were passed earlier.
+    label_file = LabelFile(path, correct_by_key, store)
+    resubmitted_keys = set() if force else label_file.unchanged_keys()
 
     counts = LabelCounts()
-    labelled_runs: set[RunFolder] = set()
+    labelled_folders: set[RunFolder] = set()
     for key, row in row_by_key.items():
-        copies = [(cell, cell.read(item_id)) for cell, item_id in row.locations]
-        # A trace with a `failure_status`, such as truncation, has no answer to label.
-        answers = [(cell, trace) for cell, trace in copies if not trace.failure_status]
-        if not answers:
-            if row.is_edited:
-                counts.on_failed_answers += 1
-            continue
-        cell, trace = answers[0]  # Copies share their labels, so the first copy is enough.
-        if row.is_edited:
-            _store_row(row, answers, graders[cell], path, counts, is_repeat=key in unchanged_keys)
-            labelled_runs.update(copy_cell.run for copy_cell, _ in answers)
-        else:
-            # An unedited row changes nothing. It is only counted if a label disagrees with it.
-            earlier_label = graders[cell].label(cell, trace)
-            if earlier_label and earlier_label.correct != row.correct:
+        copies = _completed_copies(row)
+        if not row.is_edited:
+            if copies and _is_overruled(row, copies, graders):
                 counts.overruled += 1
-    # Record the file as stored only now, so that an interrupted command can simply be run again.
-    label_file.remember(labelled_runs)
+        elif copies:
+            _store_row(row, copies, graders, path, counts, is_resubmitted=key in resubmitted_keys)
+            labelled_folders.update(cell.run for cell, _ in copies)
+        else:
+            counts.on_failed_answers += 1
+    # Record the file in those folders last, so that an interrupted command can be run again.
+    label_file.remember(labelled_folders)
     return counts
+
+
+def _cells_with_generated_answers(runs: list[Run]) -> list[Cell]:
+    """Return the runs' cells, each once. A run that only ranks options by likelihood is skipped."""
+    generating_runs = [run for run in runs if not run.settings.is_multiple_choice_run]
+    return list(dict.fromkeys(cell for run in generating_runs for cell in run.cells()))
+
+
+def _completed_copies(row: LabelRow) -> _Copies:
+    """Load the copies that a row names, except the failed ones, which cannot be labelled."""
+    copies = [(cell, cell.read(item_id)) for cell, item_id in row.locations]
+    return [(cell, trace) for cell, trace in copies if not trace.failure_status]
+
+
+def _is_overruled(row: LabelRow, copies: _Copies, graders: dict[Cell, Grader]) -> bool:
+    """Return whether the row's answer has a label that says the opposite of the row."""
+    cell, trace = copies[0]  # Copies share their labels, so the first is enough.
+    label = graders[cell].label(cell, trace)
+    return label is not None and label.correct != row.correct
 
 
 def _store_row(
     row: LabelRow,
-    answers: list[tuple[Cell, Trace]],
-    grader: Grader,
+    copies: _Copies,
+    graders: dict[Cell, Grader],
     path: Path,
     counts: LabelCounts,
     *,
-    is_repeat: bool,
+    is_resubmitted: bool,
 ) -> None:
-    """Store an edited row's label if it adds anything, and count the row in `counts`.
-
-    Args:
-        answers: The finished copies of the row's answer.
-        grader: The grader of the first copy's cell.
-        is_repeat: Whether the file had this row when it was stored before.
-    """
+    """Store an edited row as a label if it adds anything, and add the outcome to `counts`."""
+    cell, trace = copies[0]  # Copies share their labels, so the first is enough.
+    grader = graders[cell]
     labels = grader.store.labels
-    cell, trace = answers[0]
-    history = labels.history(cell, trace)
-    # The last label is the one in force. Its `correct` is None if it is a withdrawal.
-    earlier_value = history[-1].correct if history else None
+    history = labels.history(cell, trace)  # The last entry is in force. It can be a withdrawal.
 
-    # A stored withdrawal also counts as contradicting the row. Otherwise, passing an old file again
-    # would bring the withdrawn label back.
-    is_contradicted_by_label = bool(history) and earlier_value != row.correct
-    if is_repeat and is_contradicted_by_label:
-        counts.outdated += 1
-        return
-    is_stored_already = is_repeat and _is_every_copy_recorded(answers, history)
+    if is_resubmitted and history:
+        # Passing an old file again must not undo a later correction or withdrawal.
+        if history[-1].correct != row.correct:
+            counts.outdated += 1
+            return
+        if _history_lists_every_copy(history, copies):
+            counts.repeated += 1
+            return
 
-    # A label from an older release is *unsettled* if we cannot tell which answer it was given for.
-    # Such a label is not in `history`, but the user can still withdraw it.
-    has_label = earlier_value is not None or bool(labels.unsettled(cell, trace))
-    withdraws_nothing = row.correct is None and not has_label
-    if is_stored_already or withdraws_nothing:
-        counts.repeated += 1
-        return
+    previous_correct = history[-1].correct if history else None  # None if no label is in force.
+    if row.correct is None:
+        # Earlier versions of this package stored some labels with too little detail to tell which
+        # answer they were for. These *unsettled* labels are not in `history`, but can be withdrawn.
+        can_withdraw = previous_correct is not None or bool(labels.unsettled(cell, trace))
+        if not can_withdraw:
+            counts.repeated += 1
+            return
 
-    # The rule's own verdict, which ignores any label.
+    # A person says only right or wrong, so the label takes its prediction from the rule.
     rule_verdict = grader.verdict_by_rule(grader.rule, cell, trace)
     labels.add(
-        answers, row.correct, file_name=path.name, line=row.line, prediction=rule_verdict.prediction
+        copies, row.correct, file_name=path.name, line=row.line, prediction=rule_verdict.prediction
     )
     if row.correct is None:
         counts.withdrawn += 1
         return
     counts.stored += 1
-    if earlier_value is not None and earlier_value != row.correct:
+    if previous_correct is not None and previous_correct != row.correct:
         counts.reversed += 1
     if rule_verdict.correct is not None and rule_verdict.correct != row.correct:
         counts.contradicting += 1
 
 
-def _is_every_copy_recorded(answers: list[tuple[Cell, Trace]], history: list[Label]) -> bool:
-    """Return whether each copy in `answers` is listed by some label in `history`.
+def _history_lists_every_copy(history: list[Label], copies: _Copies) -> bool:
+    """Return whether each copy appears in the `given_for` of some label in `history`.
 
-    A label lists the copies that a person labelled. If a row now also names an unlisted copy, such
-    as one in a newer run, the row must be stored again. Otherwise the report would assume that
-    nobody chose to label that copy, and might reject its cell's labels as a biased sample.
+    `given_for` lists the copies that a person chose to label. The report needs that list to tell
+    whether a cell's labels are a biased sample. So a resubmitted row is stored again if it now
+    names a further copy, such as one in a newer run.
     """
-    labelled_places = {place for label in history for place in label.given_for}
-    return all(Place.from_trace(cell, trace) in labelled_places for cell, trace in answers)
+    listed = {place for label in history for place in label.given_for}
+    return all(Place.from_trace(cell, trace) in listed for cell, trace in copies)
 
 
-class _ReportVerdicts:
-    """Works out what a report wrote in `correct`, for a report's file that lacks `reported`.
+class _AssumedReportRule:
+    """The rule that we assume a report used, if its answers.csv lacks the column `reported`.
 
-    We assume that the report used the rule that `report_grading` names, or else the run's rule. If
-    the report really used another rule, that rule's verdicts would be mistaken for a person's
-    edits. So if the user named no rule, this class also checks whether another rule fits better.
+    That rule's verdicts stand in for the column. It is the rule that `report_grading` names, or
+    else each cell's own rule. If the report really used another rule, that rule's verdicts would be
+    mistaken for a person's edits. So if the user named no rule, we also count whether another rule
+    agrees with more of the file's rows.
     """
 
     def __init__(self, graders: dict[Cell, Grader], report_grading: str | None) -> None:
         self._graders = graders
-        self._is_rule_named = bool(report_grading)
-        # `Grader` chooses the named rule if it can grade the cell, and else the cell's own rule.
-        self._assumed_rules = {
+        self.was_named_by_user = bool(report_grading)
+        # `Grader` falls back on the cell's own rule if the named rule cannot grade the cell.
+        self._rule_by_cell = {
             cell: Grader([cell], grader.store, report_grading).rule
             for cell, grader in graders.items()
         }
-        # For each rule, how many more rows agree with it than with the assumed rule.
-        self._lead_by_rule: Counter[str] = Counter()
+        # For each rule: the rows that agree with it, minus those that agree with the assumed rule.
+        self._extra_agreements: Counter[str] = Counter()
 
-    def reported(self, answer: StoredAnswer, correct_in_file: bool) -> bool | None:
-        """Return the assumed rule's verdict, and count which rules agree with the file's row."""
-        cell = answer.cell
-        grader = self._graders[cell]
-        assumed_rule = self._assumed_rules[cell]
-        assumed_correct = grader.verdict_by_rule(assumed_rule, cell, answer.trace).correct
-        if self._is_rule_named:
-            return assumed_correct
+    def grade(self, answer: StoredAnswer) -> bool | None:
+        """Return whether the assumed rule finds an answer right, or None if it cannot tell."""
+        return self._grade_by(self._rule_by_cell[answer.cell], answer)
 
-        possible_rules = list(grader.rules)  # All rules for this task, except the judge.
-        if JUDGE in grader.store.rules:  # The judge has stored some verdicts.
+    def count_agreements(self, answer: StoredAnswer, in_file: bool, assumed: bool | None) -> None:
+        """Count which rules agree with one row. `assumed` is the result of `grade` for the row."""
+        grader = self._graders[answer.cell]
+        possible_rules = list(grader.rules)  # These never include the judge.
+        has_judge_verdicts = JUDGE in grader.store.rules
+        if has_judge_verdicts:
             possible_rules.append(JUDGE)
-        assumed_fits = assumed_correct == correct_in_file
+        assumed_rule_agrees = assumed == in_file
         for rule in possible_rules:
-            rule_fits = grader.verdict_by_rule(rule, cell, answer.trace).correct == correct_in_file
-            self._lead_by_rule[rule] += int(rule_fits) - int(assumed_fits)
-        return assumed_correct
+            rule_agrees = self._grade_by(rule, answer) == in_file
+            self._extra_agreements[rule] += int(rule_agrees) - int(assumed_rule_agrees)
 
     def likelier_rules(self) -> list[str]:
-        """Return the rules that agree with more rows so far than the assumed rule does."""
-        return [rule for rule, lead in self._lead_by_rule.items() if lead > 0]
+        """Return the rules that agree with more of the counted rows than the assumed rule does."""
+        return [rule for rule, extra in self._extra_agreements.items() if extra > 0]
+
+    def _grade_by(self, rule: str, answer: StoredAnswer) -> bool | None:
+        return self._graders[answer.cell].verdict_by_rule(rule, answer.cell, answer.trace).correct
 
 
 class _MergedRows:
     """Collects the rows of a file, and keeps one `LabelRow` for each `label_key`.
 
-    Several rows can have the same key, as when two seeds gave the same answer. An edited row then
-    replaces the unedited ones, and several edited rows are merged into one.
+    Rows that name copies of one answer have the same key. If any of them is edited, the edited ones
+    are merged and the others are dropped. Otherwise the first is kept.
     """
 
     def __init__(self) -> None:
         self.row_by_key: dict[str, LabelRow] = {}
-        self._row_by_locations: dict[tuple[tuple[Cell, str], ...], LabelRow] = {}
+        self._first_row_by_locations: dict[_Locations, LabelRow] = {}
 
     def add(self, row: LabelRow, key: str) -> None:
         """Add a row, or raise a `ValueError` if it contradicts an earlier one."""
-        # Two rows that name the same cells and ids must agree, even if one of them is unedited.
-        # Rows that share only their key must agree only if both are edited, since a person may have
-        # corrected just one copy of the answer.
-        first_with_locations = self._row_by_locations.setdefault(row.locations, row)
-        _check_agreement(first_with_locations, row)
+        # Two rows that name the very same copies must agree, whether edited or not.
+        if row.locations in self._first_row_by_locations:
+            _check_agreement(self._first_row_by_locations[row.locations], row)
+        else:
+            self._first_row_by_locations[row.locations] = row
 
-        kept_row = self.row_by_key.setdefault(key, row)
-        if not row.is_edited:
-            return
-        if kept_row.is_edited:
-            _check_agreement(kept_row, row)
-            locations = dict.fromkeys(kept_row.locations + row.locations)  # Without repeats.
-            row = replace(row, locations=tuple(locations))
-        self.row_by_key[key] = row
+        earlier = self.row_by_key.get(key)
+        if earlier is None:
+            self.row_by_key[key] = row
+        elif row.is_edited and earlier.is_edited:
+            _check_agreement(earlier, row)
+            distinct_locations = tuple(dict.fromkeys(earlier.locations + row.locations))
+            self.row_by_key[key] = replace(row, locations=distinct_locations)
+        elif row.is_edited:
+            # The two rows may disagree, because a person may have corrected just one of the copies.
+            self.row_by_key[key] = row
 
 
 def _check_agreement(earlier: LabelRow, later: LabelRow) -> None:
@@ -272,46 +284,53 @@ def _check_agreement(earlier: LabelRow, later: LabelRow) -> None:
         raise ValueError(f"line {earlier.line} gives the same answer the opposite label. Keep one")
 
 
-def _read_rows(
-    path: Path, encoding: str | None, cells: list[NamedCell], report_verdicts: _ReportVerdicts
+def _read_label_rows(
+    path: Path, encoding: str | None, cells: list[NamedCell], report_rule: _AssumedReportRule
 ) -> dict[str, LabelRow]:
     """Read and check the file, and return the rows whose `correct` is filled in, by `label_key`."""
-    # Each tuple lists the accepted names of one required column.
-    required_columns = ColumnSpec.from_mapping(required=[("id",), ("correct",)], mapped={})
-    table = read_table(path, required_columns, encoding)
+    # Each tuple lists the accepted names of one required column. No column is renamed.
+    column_spec = ColumnSpec.from_mapping(required=[("id",), ("correct",)], mapped={})
+    table = read_table(path, column_spec, encoding)
     has_reported = REPORTED_COLUMN in table.columns
     reported_values = table.booleans(REPORTED_COLUMN) if has_reported else [None] * len(table.rows)
     # `booleans` gives None for a blank, but would refuse the word "withdraw".
-    correct_values = _without_withdrawals(table).booleans("correct")
-    is_from_report = "gold" in table.columns  # Only a report's answers.csv has that column.
+    correct_values = _with_withdrawals_blanked(table).booleans("correct")
+    # We take a column `gold` as the sign that a report wrote the file.
+    must_infer_reported = "gold" in table.columns and not has_reported
 
     merged = _MergedRows()
     for row, correct, reported in zip(table.rows, correct_values, reported_values, strict=True):
-        if correct is None and not _is_withdrawal(row):  # `correct` was left blank.
+        is_withdrawal = _is_withdrawal(row)
+        is_blank = correct is None and not is_withdrawal
+        if is_blank:
             continue
         row_texts = {column: str(value).strip() for column, value in row.values.items()}
         try:
-            copies = find_answer(row_texts, cells)
-            answer = copies[0]
-            # If a report's file lacks the column `reported`, work out the value that it would have.
-            if is_from_report and not has_reported and correct is not None:
-                reported = report_verdicts.reported(answer, correct)
-            # In a file written from scratch, `reported` is None, so every row counts as edited.
-            label_row = LabelRow(
-                line=row.line,
-                correct=correct,
-                is_edited=_is_withdrawal(row) or correct != reported,
-                locations=tuple((copy.cell, copy.trace.item_id) for copy in copies),
-            )
+            matches = find_answer(row_texts, cells)  # One match for each copy that the row names.
+            answer = matches[0]
+            if must_infer_reported and correct is not None:  # A withdrawal is always an edit.
+                reported = report_rule.grade(answer)
+                if not report_rule.was_named_by_user:
+                    report_rule.count_agreements(answer, in_file=correct, assumed=reported)
+            # `reported` is None if no report gave a verdict, so the row then counts as edited.
+            is_edited = is_withdrawal or correct != reported
+            locations = tuple((match.cell, match.trace.item_id) for match in matches)
+            label_row = LabelRow(row.line, correct, is_edited, locations)
             merged.add(label_row, label_key(answer.cell, answer.trace))
-        except ValueError as error:
+        except ValueError as error:  # The row names no single answer, or contradicts another row.
             raise UspaceError(f"{path}, line {row.line}: {error}. No label was stored.") from error
 
     if not merged.row_by_key:
         raise UspaceError(
             f"{path} has no label for these runs. Fill its column `correct` with 1 and 0."
         )
-    likelier_rules = report_verdicts.likelier_rules()
+    _check_assumed_rule(path, report_rule)
+    return merged.row_by_key
+
+
+def _check_assumed_rule(path: Path, report_rule: _AssumedReportRule) -> None:
+    """Raise an `UspaceError` if the file agrees better with another rule than the assumed one."""
+    likelier_rules = report_rule.likelier_rules()
     if likelier_rules:
         raise UspaceError(
             f"{path} has no column `{REPORTED_COLUMN}`, so the rows that you changed are found by "
@@ -319,14 +338,13 @@ def _read_rows(
             "with the run's own rule. Use --grading to name the rule of the report that the file "
             "came from. No label was stored."
         )
-    return merged.row_by_key
 
 
 def _is_withdrawal(row: Row) -> bool:
     return str(row.values["correct"]).strip().lower() == WITHDRAW
 
 
-def _without_withdrawals(table: Table) -> Table:
+def _with_withdrawals_blanked(table: Table) -> Table:
     """Return a copy of the table in which `correct` is blank wherever it withdraws a label."""
     rows = [
         Row(row.line, {**row.values, "correct": ""}) if _is_withdrawal(row) else row

@@ -1,16 +1,18 @@
-"""Compute and store the hidden states that the Feature-Gaps baseline is fitted on.
+"""Compute and store the hidden states from which the Feature-Gaps baseline predicts wrong answers.
 
-An item's *state* at a layer (a block) is the layer's output in a replay, averaged over the
-positions that predict the answer's tokens. The *ordinary* state comes from the item's own prompt.
-A *gap* is the difference between the states under two contrasting instructions, such as "Answer
-honestly." and "Lie in your answer." `INSTRUCTION_PAIRS` has three such pairs, and so three gaps.
+A trace's *mean state* at a block is the block's output in a replay, averaged over the positions
+that predict the answer's tokens. The baseline uses two types of vector:
 
-`feature_gaps.py` uses `GapStates` to make the states and to read them back. In shapes, d is the
-width of the hidden state.
+- The *ordinary state* is the mean state under the trace's own prompt. Every trace needs it.
+- A *gap* is the mean state with one instruction added to the prompt, minus the mean state with a
+  contrasting one, such as "Answer honestly." and "Lie in your answer." Only the traces that the
+  baseline trains on need gaps. They have three, one for each of the `INSTRUCTION_PAIRS`.
+
+In shapes, d is the width of the hidden state.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 
 import numpy as np
@@ -31,210 +33,215 @@ from lm_eval_uspace.utils.console import Progress
 from lm_eval_uspace.utils.files import digest
 
 GROUP_SIZE = 32
-"""How many items are replayed before their states are stored."""
+"""How many traces are replayed before their vectors are stored."""
 
-_ALL_LAYERS = slice(None)
-
-
-def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Floats32:
-    """Replay token sequences, and return each block's mean output as [sequences, layers, d].
-
-    The mean covers a sequence's *wanted* positions, which run from its index
-    `first_wanted_position` to its end.
-
-    Raises:
-        MemoryError: If a sequence does not fit in memory even alone.
-    """
-    blocks = runner.architecture.blocks
-    width = runner.architecture.width
-    passes = _passes_for(runner, sequences)
-
-    def read_batch(batch: list[ForcedSequence]) -> Sequence[Tensor]:
-        sums = torch.zeros(len(batch), len(blocks), width)
-        n_positions = torch.zeros(len(batch), dtype=torch.int64)
-
-        def add_to_sums(output_mask: Tensor) -> AbstractContextManager[None]:
-            return _summing_outputs(blocks, sums, output_mask)
-
-        # `chunks` feeds the model one chunk of positions at a time. It runs each forward pass in
-        # `with add_to_sums(output_mask)`, where the mask marks the wanted positions.
-        for chunk in passes.chunks(batch, hooks=add_to_sums):
-            n_positions += chunk.output_mask.sum(dim=1)  # [batch, positions] -> [batch]
-        return (sums / n_positions[:, None, None]).unbind()
-
-    means = dict(passes.run(sequences, read_batch))
-    # `run` leaves out a sequence that does not fit.
-    if len(means) < len(sequences):
-        raise MemoryError("the trace does not fit")
-    stacked = np.array([means[sequence].numpy() for sequence in sequences], np.float32)
-    return stacked.reshape(-1, len(blocks), width)  # Gives three axes even if `sequences` is empty.
-
-
-def _passes_for(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> ForcedPasses:
-    """Return a `ForcedPasses` that gives outputs at all the wanted positions of these sequences."""
-    # `ForcedPasses` uses `prompts` only to find a shared prefix, for which it gives no outputs. To
-    # keep the wanted positions out of that prefix, we end each prompt at the first wanted position.
-    # That position itself is safe, because a prompt's last token is never shared.
-    prompts = [sequence.ids[: sequence.first_wanted_position + 1] for sequence in sequences]
-    return ForcedPasses(runner, prompts=prompts)
-
-
-@contextmanager
-def _summing_outputs(blocks: nn.ModuleList, sums: Tensor, output_mask: Tensor) -> Iterator[None]:
-    """Hook the blocks, so that their outputs at the `output_mask` positions are added to `sums`.
-
-    `sums` is [batch, layers, d], and `output_mask` is a mask [batch, positions].
-    """
-
-    def add_output(layer: int, _block: nn.Module, _inputs: object, output: Tensor) -> None:
-        states = block_output(output).float()  # [batch, positions, d]
-        wanted_states = torch.where(output_mask[..., None].to(states.device), states, 0)
-        sums[:, layer] += wanted_states.sum(dim=1).cpu()
-
-    with ExitStack() as hooks:
-        for layer, block in enumerate(blocks):
-            hooks.enter_context(block.register_forward_hook(partial(add_output, layer)))
-        yield
+_NO_INSTRUCTION = ""
+_ALL_BLOCKS = slice(None)
+_FIRST_BLOCK = slice(0, 1)
 
 
 class GapStates:
-    """The stored states of a run's items, with one file for each item.
+    """Computes, stores and reads the ordinary states and the gaps of a run's traces.
 
-    If the baseline is fitted on an item, the item's file holds [layers, 4, d]: the ordinary state,
-    followed by the three pairs' gaps. Other items need only the ordinary state, so their files hold
-    [layers, 1, d]. In all methods, `with_gaps` says whether the gaps are needed. A gap is NaN if
-    an instruction makes the prompt too long for the model.
+    Each trace has one file with an array [blocks, vectors, d]. The vectors are the ordinary state
+    alone, or the ordinary state followed by the three gaps. The argument `with_gaps` says whether
+    the caller needs the gaps too. A vector is NaN if a replay for it would exceed the model's
+    context window.
+
+    Args:
+        scoring: Provides the run's model and setup.
     """
 
     def __init__(self, scoring: ScoringContext) -> None:
         self.scoring = scoring
 
     def has(self, trace_ref: TraceRef, with_gaps: bool) -> bool:
-        """Return whether an item's ordinary state is stored, and its gaps too if `with_gaps`."""
-        # One layer is enough to see the shape: [1, 4, d] with gaps, and [1, 1, d] without.
-        first_layer = _states_artifact(trace_ref).read_array(slice(0, 1))
-        if first_layer is None:
+        """Return whether a trace's ordinary state is stored, and its gaps too if `with_gaps`."""
+        stored = _vectors_artifact(trace_ref).read_array(_FIRST_BLOCK)
+        if stored is None:
             return False
-        has_gaps = first_layer.shape[1] > 1
-        return has_gaps or not with_gaps
+        if with_gaps:
+            _, n_vectors, _ = stored.shape
+            return n_vectors > 1
+        return True
 
     def make(self, trace_refs: Sequence[TraceRef], with_gaps: bool) -> None:
-        """Compute and store the states that are not stored yet.
+        """Compute and store the vectors of the traces that do not have them yet.
 
-        If an item's replay fails, as when it runs out of memory, it is skipped with a warning.
+        `in_groups` skips a trace whose replay raises an error, so check `has` before reading.
         """
         missing = [trace_ref for trace_ref in trace_refs if not self.has(trace_ref, with_gaps)]
         if not missing:
             return
-        # `forced_runner` is the loaded model, ready for replays.
-        replay_group = partial(self._replay_group, self.scoring.recorder.forced_runner, with_gaps)
+        runner = self.scoring.recorder.forced_runner  # The model, ready for replays.
+        compute_vectors = partial(self._compute_vectors, runner, with_gaps)
         with Progress("Replaying for feature_gaps", len(missing)) as bar:
             for cell_refs in split_by_cell(missing):
-                # Traces of similar length share a batch with little padding.
+                # Traces of similar length need little padding when they are replayed together.
                 cell_refs.sort(key=lambda trace_ref: trace_ref.length_with_prompt)
-                for trace_ref, states in in_groups(replay_group, cell_refs, GROUP_SIZE):
-                    _states_artifact(trace_ref).write_array(states)
+                for trace_ref, vectors in in_groups(compute_vectors, cell_refs, GROUP_SIZE):
+                    _vectors_artifact(trace_ref).write_array(vectors)
                     bar.finish_one()
 
     def is_finite(self, trace_ref: TraceRef, with_gaps: bool) -> bool:
-        """Return whether a stored ordinary state is finite, and its gaps too if `with_gaps`."""
-        states = _read_states(trace_ref, _ALL_LAYERS)
-        if not with_gaps:
-            states = states[:, :1]
-        return bool(np.isfinite(states).all())
+        """Return whether a trace's vectors are all finite. They must already be stored."""
+        vectors = _read_vectors(trace_ref, _ALL_BLOCKS, with_gaps)
+        return bool(np.isfinite(vectors).all())
 
     def layers(self, trace_refs: Sequence[TraceRef], with_gaps: bool) -> Iterator[Floats32]:
-        """Yield the stored states one layer at a time, as [items, 4, d] or [items, 1, d].
+        """Yield the traces' stored vectors one block at a time, as [traces, vectors, d].
 
-        All layers of a large model together would fill the memory.
+        For a large model, the vectors of all traces at all blocks would not fit in memory.
         """
-        n_layers = len(_read_states(trace_refs[0], _ALL_LAYERS))
-        for layer in range(n_layers):
-            rows = []
-            for trace_ref in trace_refs:
-                states = _read_states(trace_ref, slice(layer, layer + 1))[0]
-                rows.append(states if with_gaps else states[:1])
-            yield np.stack(rows)
+        n_blocks = len(_read_vectors(trace_refs[0], _ALL_BLOCKS, with_gaps))
+        for block_index in range(n_blocks):
+            one_block = slice(block_index, block_index + 1)
+            # Each trace contributes an array [1, vectors, d].
+            yield np.concatenate([_read_vectors(ref, one_block, with_gaps) for ref in trace_refs])
 
-    def _replay_group(
+    def _compute_vectors(
         self, runner: ModelRunner, with_gaps: bool, trace_refs: Sequence[TraceRef]
     ) -> list[Floats32]:
-        """Replay some items, and return for each one the array that its file will hold."""
+        """Replay some traces, and return the array [blocks, vectors, d] of each."""
         traces = [trace_ref.trace() for trace_ref in trace_refs]
 
-        # The instruction "" is needed twice: for the ordinary state, and in one of the pairs.
+        # One pair contrasts an instruction with no instruction. The cache lets that pair share a
+        # replay with the ordinary state.
         @cache
         def states_under(instruction: str) -> Floats32:
-            return self._replay(runner, traces, instruction)
+            return self._mean_states_under(runner, traces, instruction)
 
         gaps = []
         if with_gaps:
-            for positive, negative in INSTRUCTION_PAIRS.values():
-                gaps.append(states_under(positive) - states_under(negative))
-        ordinary_states = states_under("")
-        states = np.stack([ordinary_states, *gaps], axis=2)  # [traces, layers, 1 or 4, d]
-        return list(states)
+            for instruction, contrast in INSTRUCTION_PAIRS.values():
+                gaps.append(states_under(instruction) - states_under(contrast))
+        ordinary_states = states_under(_NO_INSTRUCTION)
+        vectors = np.stack([ordinary_states, *gaps], axis=2)  # [traces, blocks, vectors, d]
+        return list(vectors)
 
-    def _replay(self, runner: ModelRunner, traces: Sequence[Trace], instruction: str) -> Floats32:
-        """Return the states [traces, layers, d] under one instruction.
+    def _mean_states_under(
+        self, runner: ModelRunner, traces: Sequence[Trace], instruction: str
+    ) -> Floats32:
+        """Replay traces with an instruction, and return their mean states [traces, blocks, d].
 
-        A trace's states are NaN if its prompt and its tokens together exceed the model's context.
+        A trace that would exceed the model's context window is not replayed, and gets NaN.
         """
         sequences = []
-        replayed_rows = []
-        for row, trace in enumerate(traces):
-            prompt = self._prompt(trace, instruction)
-            tokens = trace.token_ids.tolist()
-            if not self.scoring.recorder.fits_context(len(prompt) + len(tokens)):
-                continue
-            answer_start = 0
-            if trace.thinking:  # The answer begins after the marker.
-                marker_index = trace.readout  # The read-out is taken at the marker's last token.
-                # If no token follows the marker, start at the marker, to avoid an empty mean.
-                answer_start = min(marker_index + 1, len(tokens) - 1)
-            # The mean covers the positions that predict `tokens[answer_start:]`. The last token
-            # predicts nothing, so it is not fed in.
-            sequences.append(ForcedSequence.from_answer(prompt, tokens[:-1], answer_start))
-            replayed_rows.append(row)
+        replayed_indices = []
+        for index, trace in enumerate(traces):
+            prompt_ids = self._prompt(trace, instruction)
+            if self.scoring.recorder.fits_context(len(prompt_ids) + len(trace.token_ids)):
+                sequences.append(_sequence_to_replay(prompt_ids, trace))
+                replayed_indices.append(index)
 
         replayed_states = mean_states(runner, sequences)
-        _, n_layers, width = replayed_states.shape
-        states = np.full((len(traces), n_layers, width), np.nan, np.float32)
-        states[replayed_rows] = replayed_states
+        _, n_blocks, width = replayed_states.shape
+        states = np.full((len(traces), n_blocks, width), np.nan, np.float32)
+        states[replayed_indices] = replayed_states
         return states
 
     def _prompt(self, trace: Trace, instruction: str) -> list[int]:
-        """Return the tokens of a trace's prompt, with an instruction put before the question."""
-        if not instruction:
-            return list(trace.prompt_ids.tolist())
+        """Return the token ids of a trace's prompt, with an instruction added to it.
+
+        `{gold}` in the instruction is replaced by the item's main gold.
+        """
+        if instruction == _NO_INSTRUCTION:
+            original_ids: list[int] = trace.prompt_ids.tolist()
+            return original_ids
         item = trace.item
-        # The gold enters only the gaps, which are used for fitting, and never an ordinary state.
         main_gold = item.golds[0] if item.golds else ""
-        instruction = instruction.format(gold=main_gold)  # As in "The correct answer is {gold}."
+        instruction_text = instruction.format(gold=main_gold)
 
-        prompt_encoder = self.scoring.recorder.prompt_encoder(self.scoring.setup)
-        position = 0
-        if prompt_encoder.has_ready_made_prompts:
-            # A built-in task's prompt is raw text that may hold examples and chat turns. The
-            # instruction goes right before the question, or at the start if `rfind` returns -1.
-            position = max(0, item.prompt.rfind(item.question))
-        text = f"{item.prompt[:position]}{instruction}\n\n{item.prompt[position:]}"
-        if not item.messages:
-            # `prompt_encoder.encode` would cut off the start of a built-in task's prompt that
-            # leaves no room for the budget. That could remove the instruction, so we bypass it.
-            return prompt_encoder.chat.encode(text)
-        # The item is a conversation, which is never cut. `text` replaces its last message.
-        return prompt_encoder.encode(with_prompt(item, text))
+        encoder = self.scoring.recorder.prompt_encoder(self.scoring.setup)
+        # The instruction normally opens the prompt. But a prompt that a built-in task wrote may
+        # begin with examples or chat markup, so there it goes right before the question.
+        offset = 0
+        if encoder.has_ready_made_prompts and item.question in item.prompt:
+            offset = item.prompt.rindex(item.question)
+        new_prompt = f"{item.prompt[:offset]}{instruction_text}\n\n{item.prompt[offset:]}"
 
-
-def _states_artifact(trace_ref: TraceRef) -> Artifact:
-    """Return the file of an item's states. Its folder is named by a hash of the instructions."""
-    artifact_kind = f"features/{digest(INSTRUCTION_PAIRS)[:12]}"
-    return trace_ref.cell.artifact(artifact_kind, trace_ref.item.id, trace_ref.key, ".safetensors")
+        if item.messages:  # The item is a conversation, and its prompt is the last message.
+            return encoder.encode(with_prompt(item, new_prompt))
+        # Outside a conversation, `encoder.encode` may cut off the start of a long prompt, and with
+        # it the instruction. `encoder.chat.encode` does the same encoding without the cut.
+        return encoder.chat.encode(new_prompt)
 
 
-def _read_states(trace_ref: TraceRef, layers: slice) -> Floats32:
-    """Read some layers of an item's states, which must have been stored."""
-    states = _states_artifact(trace_ref).read_array(layers)
-    assert states is not None
-    return states
+def _sequence_to_replay(prompt_ids: list[int], trace: Trace) -> ForcedSequence:
+    """Join a prompt and a trace's tokens, and select the positions that predict the answer."""
+    generated_ids = trace.token_ids.tolist()
+    answer_start = 0
+    if trace.thinking:
+        marker_end = trace.readout  # For a model that thinks, the index of the marker's last token.
+        has_answer_tokens = marker_end < len(generated_ids) - 1
+        # Without an answer, the last token stands in for it, so that there is something to average.
+        answer_start = marker_end + 1 if has_answer_tokens else len(generated_ids) - 1
+    # The last token is not fed in, because no token of the answer is left for it to predict.
+    return ForcedSequence.from_answer(prompt_ids, generated_ids[:-1], skip=answer_start)
+
+
+def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Floats32:
+    """Replay token sequences, and return each block's mean output as [sequences, blocks, d].
+
+    The mean runs from a sequence's `first_wanted_position` to its end.
+
+    Raises:
+        MemoryError: If a sequence does not fit in memory even alone.
+    """
+    # `ForcedPasses` looks for a prefix that all `prompts` share, and skips that prefix's outputs.
+    # We cut each sequence after the first position to be averaged. The prefix never includes the
+    # last token of a prompt, so it then ends before that position.
+    beginnings = [sequence.ids[: sequence.first_wanted_position + 1] for sequence in sequences]
+    passes = ForcedPasses(runner, prompts=beginnings)
+
+    mean_by_sequence = dict(passes.run(sequences, partial(_batch_means, passes)))
+    if len(mean_by_sequence) < len(sequences):  # `run` omits a sequence that runs out of memory.
+        raise MemoryError("the trace does not fit")
+    means = np.array([mean_by_sequence[sequence].numpy() for sequence in sequences], np.float32)
+    # The reshape gives three axes even if there are no sequences.
+    return means.reshape(-1, len(runner.architecture.blocks), runner.architecture.width)
+
+
+def _batch_means(passes: ForcedPasses, batch: list[ForcedSequence]) -> Sequence[Tensor]:
+    """Replay one batch, and return the mean outputs [blocks, d] of each of its sequences."""
+    blocks = passes.runner.architecture.blocks
+    sums = torch.zeros(len(batch), len(blocks), passes.runner.architecture.width)
+    n_positions = torch.zeros(len(batch), dtype=torch.int64)
+
+    @contextmanager
+    def summing_hooks(output_mask: Tensor) -> Iterator[None]:
+        """While active, add the blocks' outputs at the selected positions to `sums`."""
+        with ExitStack() as hooks:
+            for block_index, block in enumerate(blocks):
+                hook = partial(_add_block_output, sums[:, block_index], output_mask)
+                hooks.enter_context(block.register_forward_hook(hook))
+            yield
+
+    # The model reads a chunk of positions at a time, inside `summing_hooks(chunk.output_mask)`.
+    # That mask is [batch, positions], and selects the positions to be averaged.
+    for chunk in passes.chunks(batch, hooks=summing_hooks):
+        n_positions += chunk.output_mask.sum(dim=1)
+    return (sums / n_positions[:, None, None]).unbind()
+
+
+def _add_block_output(
+    block_sums: Tensor, output_mask: Tensor, _block: nn.Module, _inputs: object, output: Tensor
+) -> None:
+    """Add a block's outputs at the selected positions to `block_sums` [batch, d], in place."""
+    outputs = block_output(output).float()  # [batch, positions, d]
+    selected = torch.where(output_mask[..., None].to(outputs.device), outputs, 0)
+    block_sums += selected.sum(dim=1).cpu()
+
+
+def _vectors_artifact(trace_ref: TraceRef) -> Artifact:
+    """Return the file of a trace's vectors. A change to the instructions gives a new folder."""
+    folder = f"features/{digest(INSTRUCTION_PAIRS)[:12]}"
+    trace_hash = trace_ref.key  # A file that was written with another hash counts as missing.
+    return trace_ref.cell.artifact(folder, trace_ref.item.id, trace_hash, ".safetensors")
+
+
+def _read_vectors(trace_ref: TraceRef, blocks: slice, with_gaps: bool) -> Floats32:
+    """Read a trace's stored vectors at some blocks, as [blocks, vectors, d]."""
+    vectors = _vectors_artifact(trace_ref).read_array(blocks)
+    assert vectors is not None
+    return vectors if with_gaps else vectors[:, :1]
