@@ -259,7 +259,7 @@ NO_BASIS = BasisSettings.model_construct(source="off")
 """The value of `RunSettings.basis` for a run without a basis."""
 
 
-class ReadingSettings(SettingsModel):
+class TextSplitSettings(SettingsModel):
     """How imported text is split into thinking and answer, in a run without local weights."""
 
     thinking: Annotated[list[Any], Setting(Affects.TOKENS)]
@@ -293,7 +293,7 @@ class RunSettings(SettingsModel):
     """What ends the thinking. None if the model does not think, or without local weights."""
     basis: Annotated[BasisSettings | None, NestedSettings(gate=GateCheck.IF_LENS_MATTERS)] = None
     """How the basis is made. `NO_BASIS` if there is none, but None in a multiple-choice run."""
-    reading: Annotated[ReadingSettings | None, NestedSettings(is_inline=True)] = None
+    reading: Annotated[TextSplitSettings | None, NestedSettings(is_inline=True)] = None
     """Set only for imported answers that were not replayed. Their `generation` is None."""
     request: Annotated[RequestSettings | None, NestedSettings(gate=GateCheck.NEVER)] = None
     """The settings, such as the temperature, that the requests of all imported answers share.
@@ -306,7 +306,7 @@ class RunSettings(SettingsModel):
         """Build the settings from their form in a manifest, reversing `to_json`."""
         parts = dict(stored)
         # The fields of these two parts are stored at the top level. Nest them again.
-        for name, model in (("weights", WeightsIdentity), ("reading", ReadingSettings)):
+        for name, model in (("weights", WeightsIdentity), ("reading", TextSplitSettings)):
             inline_values = {key: parts.pop(key) for key in model.model_fields if key in parts}
             parts[name] = inline_values or None
         if parts.get("engine"):

@@ -27,9 +27,9 @@ from lm_eval_uspace.store.settings import (
     NO_BASIS,
     TEXT_IMPORT,
     GenerationSettings,
-    ReadingSettings,
     RunSettings,
     Setup,
+    TextSplitSettings,
 )
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
@@ -103,7 +103,7 @@ class FileSource(CompletionSource):
         # Despite its name, the stored setting `thinking` is a pair: whether the model thinks, and
         # the marker's text. Each is None if the user did not say.
         thinks_and_marker = [self.reader.thinking, self.reader.marker]
-        reading = ReadingSettings(
+        reading = TextSplitSettings(
             thinking=thinks_and_marker, stop_strings=setup.generation.stop_strings
         )
         return RunSettings(engine=self.engine, basis=NO_BASIS, reading=reading)
