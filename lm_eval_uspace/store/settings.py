@@ -46,7 +46,7 @@ from lm_eval_uspace.store.schema import (
 from lm_eval_uspace.utils.files import Json, digest
 
 # The kinds of file that answers can be imported from.
-TRACE_IMPORT = "traces"  # The U-Space authors' files of token ids.
+AUTHORS_IMPORT = "traces"  # The U-Space authors' files of token ids.
 COMPLETION_IMPORT = "chat completions"
 LM_EVAL_LOG_IMPORT = "logged samples"  # What lm-eval's --log_samples writes.
 TEXT_IMPORT = "texts"  # A table of answers that has neither log-probabilities nor counts of tokens.

@@ -19,7 +19,7 @@ from lm_eval_uspace.model.sampling import SAMPLING_KEYS
 from lm_eval_uspace.sources.chat.completion import Completion
 from lm_eval_uspace.sources.chat.source import ItemCompletion
 from lm_eval_uspace.sources.files.saved import SavedAnswers, SpooledAnswer
-from lm_eval_uspace.store.settings import TRACE_IMPORT
+from lm_eval_uspace.store.settings import AUTHORS_IMPORT
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.spool import Spool
@@ -64,7 +64,7 @@ def read_traces(
         raise UspaceError(f"The name of {path} says that its task is {task}. {remedy}")
     meta = _read_meta(path.with_name(f"{name_parts['stem']}.meta.json"))
     saved = SavedAnswers(
-        kind=TRACE_IMPORT,  # The format of the imported file.
+        kind=AUTHORS_IMPORT,  # The format of the imported file.
         model=meta["hf"],  # The model's name on the Hugging Face hub.
         task=load_task(task),
         seed=int(name_parts["seed"]),

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from lm_eval_uspace.model.options import CANNOT_STEER_MESSAGE, ModelOptions
 from lm_eval_uspace.sources.files.saved import SavedAnswers
 from lm_eval_uspace.sources.files.source import CANNOT_FORCE, FileSource
-from lm_eval_uspace.store.settings import TRACE_IMPORT
+from lm_eval_uspace.store.settings import AUTHORS_IMPORT
 from lm_eval_uspace.utils.errors import UspaceError, refuse_unknown_keys
 from lm_eval_uspace.utils.files import Json
 
@@ -45,7 +45,7 @@ def open_files(saved: SavedAnswers, model_args: Json, recorders: dict[str, Any])
 
     # The authors' trace files hold only token ids, so they always need a replay. They name their
     # model, so `pretrained` is optional for them.
-    is_authors_traces = saved.kind == TRACE_IMPORT
+    is_authors_traces = saved.kind == AUTHORS_IMPORT
     needs_replay = "pretrained" in model_args or is_authors_traces
     if not needs_replay:
         # Without weights, only the thinking arguments may remain. The other two keys are included

@@ -89,7 +89,7 @@ class SavedAnswers:
     kind: str
     """The kind of file that the answers came from, as a constant from `store/settings.py`:
 
-    - `TRACE_IMPORT`: the trace files of the U-Space authors.
+    - `AUTHORS_IMPORT`: the trace files of the U-Space authors.
     - `COMPLETION_IMPORT`: a server's completions, or a table of answers with token counts.
     - `TEXT_IMPORT`: a table of answers without token counts.
     - `LM_EVAL_LOG_IMPORT`: the logs that lm-eval writes with `--log_samples`.
