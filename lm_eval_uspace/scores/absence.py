@@ -36,7 +36,7 @@ def _why_no_rich_signal(trace: Trace, signal: RichSignal, score_name: str) -> st
     """Return why a trace does not hold the top 20 or the states, and how to get the score."""
     if signal in trace.lacks:
         return trace.lacks[signal]
-    if trace.was_read_by_weights:
+    if trace.was_run_on_local_weights:
         # Local weights generated or replayed the trace, so a new replay can compute the signal.
         return (
             f"the signals that {score_name} needs are not stored. To compute it by a replay, run "

@@ -45,7 +45,7 @@ def check_same_model(recorder: "Recorder", traces: Sequence[Trace]) -> None:
     loaded_steer = str(recorder.steer) if recorder.steer else None  # A run stores it as a string.
     loaded_model = (loaded_weights, recorder.spec.block, loaded_steer)
     for trace in traces:
-        if not trace.was_read_by_weights:
+        if not trace.was_run_on_local_weights:
             continue
         if not trace.origin or not trace.origin.settings:
             continue
@@ -93,7 +93,7 @@ def with_rich_signals(
     n_tokens = 0
     for key, trace in traces:
         # "non_finite" means that the model's logits became NaN or infinite during this answer.
-        can_replay = trace.was_read_by_weights and trace.finish != "non_finite"
+        can_replay = trace.was_run_on_local_weights and trace.finish != "non_finite"
         if not (recorder and needs and can_replay):
             yield key, trace
             continue

@@ -273,7 +273,7 @@ class Trace:
         return self.retokenised or self.has("top_entropy") or not self.has("distribution")
 
     @property
-    def was_read_by_weights(self) -> bool:
+    def was_run_on_local_weights(self) -> bool:
         """Whether a model with local weights has run on this trace's tokens.
 
         Only such a trace has the token ids of its prompt, which a replay needs.
