@@ -32,7 +32,7 @@ from lm_eval_uspace.report.content.controls import entropy_tables
 from lm_eval_uspace.report.content.document import ReportTable, Section, TableEntry, interval_entry
 from lm_eval_uspace.report.content.findings import (
     comparison_sentences,
-    lens_sentences,
+    ulens_sentences,
 )
 from lm_eval_uspace.report.content.leads import outcome_clause
 from lm_eval_uspace.report.content.tallies import count_out_of, outcome_sentences
@@ -108,7 +108,7 @@ def _lens_section(analysis: Analysis) -> Section:
         analysis,
         analysis.lens_comparisons,
         table_title="With and without the lens",
-        sentences=lambda scope, _scope_comparisons: lens_sentences(scope, analysis),
+        sentences=lambda scope, _scope_comparisons: ulens_sentences(scope, analysis),
     )
     tables = entropy_tables(analysis) + _random_bases_tables(analysis.among_random)
     return replace(section, tables=tables)

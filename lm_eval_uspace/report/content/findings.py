@@ -120,7 +120,7 @@ def _sentences(scope: Scope, analysis: Analysis) -> list[str]:
         *_fitted_sentences(scope),
         *_with_truncated_sentences(scope),
         *comparison_sentences(_in_scope(analysis.comparisons, scope)),
-        *lens_sentences(scope, analysis),
+        *ulens_sentences(scope, analysis),
     ]
 
 
@@ -336,7 +336,7 @@ def _verdict_sentence(comparison: ScoreComparison) -> str:
     )
 
 
-def lens_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
+def ulens_sentences(scope: Scope, analysis: Analysis) -> Iterator[str]:
     """Say whether U-Lens beats the mean entropy on raw AUROC, and what A-cone achieves alone.
 
     A-cone is measured among answers of equal entropy, and is ranked among random bases.
