@@ -105,7 +105,7 @@ class ServerChecks:
         believe them if the run asks for no top lists, and the server gives negative values on the
         open question.
         """
-        sent_fields = self._traits.without_refused(self._fields)
+        sent_fields = self._traits.restrict_to_accepted(self._fields)
         asks_for_top_lists = bool(sent_fields.get("top_logprobs"))
         if asks_for_top_lists:
             return False  # A server that computed the zeros would have sent the top lists too.

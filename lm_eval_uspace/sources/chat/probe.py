@@ -310,7 +310,7 @@ class ServerProbe:
         messages = [{"role": "user", "content": prompt}]
         if answer_start:
             messages.append({"role": "assistant", "content": answer_start})
-        sent = {self.traits.budget_field: budget, **self.traits.without_refused(fields)}
+        sent = {self.traits.budget_field: budget, **self.traits.restrict_to_accepted(fields)}
         # `own_sampling` keeps the fields that the user adds to every request (`extra_body`) from
         # overriding our sampling and seed.
         body = self.server.body(messages, sent, own_sampling=True)

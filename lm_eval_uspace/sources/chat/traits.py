@@ -117,9 +117,9 @@ class ServerTraits:
         if generation.top_k:  # 0 means that the option is off.
             sampling["top_k"] = generation.top_k
         merged = merged_fields({self.budget_field: budget}, neutral_and_switch, sampling, more)
-        return self.without_refused(merged)
+        return self.restrict_to_accepted(merged)
 
-    def without_refused(self, fields: Json) -> Json:
+    def restrict_to_accepted(self, fields: Json) -> Json:
         """Drop the fields that the server refuses, and cap `top_logprobs` at the server's limit."""
         accepted = {name: value for name, value in fields.items() if name not in self.refused}
         if self.max_top_logprobs and "top_logprobs" in accepted:
