@@ -22,7 +22,11 @@ from lm_eval_uspace.sources.chat.reading import CompletionReader
 from lm_eval_uspace.sources.chat.request_builder import RequestBuilder
 from lm_eval_uspace.sources.chat.served_models import refuse_mixed_models
 from lm_eval_uspace.sources.chat.source import CompletionSource, TraceMaker
-from lm_eval_uspace.sources.chat.traits import THINKING_SWITCHES, ServerTraits, find_usable_run
+from lm_eval_uspace.sources.chat.traits import (
+    THINKING_SWITCHES,
+    ServerTraits,
+    find_run_with_reusable_traits,
+)
 from lm_eval_uspace.sources.monitor import GenerationMonitor
 from lm_eval_uspace.sources.server_answers import CompletionReuse, ServerAnswers
 from lm_eval_uspace.sources.server_setup import check_arguments, choose_server_generation
@@ -170,7 +174,9 @@ class ServerSource(CompletionSource):
         If an earlier run with the same settings got a usable answer, its recorded traits are used
         instead. A resumed run therefore sends the same requests as before.
         """
-        earlier_run = find_usable_run(self.root, self.engine)  # `root` holds the run folders.
+        earlier_run = find_run_with_reusable_traits(
+            self.root, self.engine
+        )  # `root` holds the run folders.
         if earlier_run:
             return self._recorded_traits(earlier_run)
         # `return_token_ids` asks for an answer's exact tokens. Some servers refuse this field, so

@@ -143,7 +143,7 @@ def merged_fields(*parts: Json) -> Json:
     return merged
 
 
-def find_usable_run(root: Path | None, engine: ServerSettings) -> Run | None:
+def find_run_with_reusable_traits(root: Path | None, engine: ServerSettings) -> Run | None:
     """Return an earlier run whose stored traits can be reused, or None if there is no such run.
 
     The run must have the same server options. It must also have at least one answer that can be
