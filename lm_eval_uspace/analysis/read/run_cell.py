@@ -1,18 +1,14 @@
-"""Read one cell of a run: grade and score each stored answer, and merge the cell's parts.
+"""Read one cell of a run into a `RawCell`: settle its verdicts, and build its columns and facts.
 
 A cell holds the answers of one run to one task under one seed. Its *parts*, such as shards, can lie
-in several run folders. Each part is a `Cell` object.
+in several run folders. Each part is a `Cell` object, and `cell_parts.py` merges their answers.
 
 A run either generates text and stores traces, or *ranks options* by log-likelihood and stores those
 numbers. Either way, each answer is read into a *record*: a dict whose keys are constants such as
 `columns.ID` or `stored_answers.SCORES`. The records then become the columns of a `RawCell`.
 """
 
-from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
-from itertools import dropwhile
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,24 +16,25 @@ from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.cell import CellInfo, QuestionForm, StoredAnswer
-from lm_eval_uspace.analysis.label_bias import LabelOrigins
 from lm_eval_uspace.analysis.read import stored_answers
 from lm_eval_uspace.analysis.read.added_scores import (
     formula_records,
     read_added_scores,
 )
+from lm_eval_uspace.analysis.read.cell_parts import (
+    find_outcomes,
+    read_items,
+)
+from lm_eval_uspace.analysis.read.label_origins import find_label_origins
 from lm_eval_uspace.analysis.read.raw_cell import NORMALISED_PREDICTION, RawCell
 from lm_eval_uspace.analysis.read.stored_answers import Record
 from lm_eval_uspace.analysis.table import AddedMethod, RunFacts
-from lm_eval_uspace.data.draw import shuffled
 from lm_eval_uspace.grading.grader import Grader
 from lm_eval_uspace.grading.rules import JUDGE
 from lm_eval_uspace.grading.verdict import UNGRADED, Verdict
-from lm_eval_uspace.model.leaks import LeakCounter
-from lm_eval_uspace.scores.choices import CHOICES_ARTIFACT_KIND
 from lm_eval_uspace.scores.registry import automatic_score_names, user_formulas
 from lm_eval_uspace.sources.files.saved import IMPORT_RECORD_KIND
-from lm_eval_uspace.store.cell import Cell, file_stem
+from lm_eval_uspace.store.cell import Cell
 from lm_eval_uspace.store.settings import (
     COMPLETION_IMPORT,
     LM_EVAL_LOG_IMPORT,
@@ -45,49 +42,7 @@ from lm_eval_uspace.store.settings import (
     RunSettings,
 )
 from lm_eval_uspace.store.shard import sharded_item_count
-from lm_eval_uspace.store.trace import Trace
 from lm_eval_uspace.store.verdicts import LABELS
-from lm_eval_uspace.utils.errors import UspaceError
-
-
-@dataclass
-class _StoredItems:
-    """What was found on disk for the items of one cell."""
-
-    records: dict[str, Record] = field(default_factory=dict)
-    """Each answer's record, by item id."""
-    problems: dict[str, str] = field(default_factory=dict)
-    """For each request that broke off but left a trace, the reason, by item id."""
-    damaged: list[Path] = field(default_factory=list)
-    """The trace files that cannot be read."""
-    leaks: LeakCounter = field(default_factory=LeakCounter)
-    """Counts the answers whose text wrongly contains thinking or special tokens."""
-
-    def add(self, record: Record) -> None:
-        """Add a record. Raise an error if another part has a different answer to its item."""
-        item_id = record[columns.ID]
-        first = self.records.setdefault(item_id, record)
-        if first[stored_answers.OUTPUT_IDENTITY] != record[stored_answers.OUTPUT_IDENTITY]:
-            first_part, part = first[stored_answers.STORED_CELL], record[stored_answers.STORED_CELL]
-            raise UspaceError(
-                f"{first_part.run.path} and {part.run.path} hold different answers to item "
-                f"{item_id} of {part.name}, so they are not parts of one run. Pass only one."
-            )
-
-
-class _Outcomes(NamedTuple):
-    """What became of a cell's items."""
-
-    answered_ids: list[str]
-    """The items whose answers enter the cell."""
-    missing_ids: list[str]
-    """The items that enter the cell with the status `missing`, because their request broke off."""
-    problem_counts: Counter[str]
-    """How many requests broke off for each known reason."""
-    damaged_files: list[Path]
-    """The unreadable trace files of the items that have no answer."""
-    n_pending: int
-    """How many items are left out because the run is unfinished."""
 
 
 class _Grading(NamedTuple):
@@ -129,14 +84,16 @@ def read_cell(
         planned_ids = {item_id for part in parts for item_id in part.planned_ids()}
     else:
         planned_ids = set(only)
-    stored = _read_items(parts, grader, only, store_verdicts=keep)
-    outcomes = _find_outcomes(parts, planned_ids, stored)
+    stored = read_items(parts, grader, only, store_verdicts=keep)
+    outcomes = find_outcomes(parts, planned_ids, stored)
     records = [stored.records[item_id] for item_id in outcomes.answered_ids]
 
     grading = _settle_verdicts(records, grader, allow_fallback=not needs_judge)
     label_origins = None
     if grading.is_partly_labelled:
-        label_origins = _label_origins(records, grader, n_missing=len(outcomes.missing_ids))
+        # Only a generated answer can be labelled, so every record here has a `StoredAnswer`.
+        answers: list[StoredAnswer] = _gather(records, columns.STORED_ANSWER)
+        label_origins = find_label_origins(answers, grader, n_missing=len(outcomes.missing_ids))
 
     score_columns = _automatic_score_columns(records)
     # Extend `score_columns` in place with the baselines and formulas that `uspace score` has added.
@@ -197,68 +154,6 @@ def read_cell(
         missing_ids=outcomes.missing_ids,
         run_facts=run_facts,
     )
-
-
-def _read_items(
-    parts: Sequence[Cell], grader: Grader, only: Collection[str] | None, *, store_verdicts: bool
-) -> _StoredItems:
-    stored = _StoredItems()
-    for part in parts:
-        ranks_options = part.run.settings.is_multiple_choice_run
-        if ranks_options:
-            lm_eval_metric = str(grader.metric)  # Never None: only built-in tasks rank options.
-            for item_id, ranking in part.records(CHOICES_ARTIFACT_KIND).items():
-                if only is None or item_id in only:
-                    stored.add(stored_answers.record_of_ranking(part, ranking, lm_eval_metric))
-            continue
-        if only is None:
-            traces = part.traces(on_damaged=stored.damaged.append)
-        else:
-            traces = map(part.read, only)
-        for trace in traces:
-            if trace.problem:
-                stored.problems[trace.item_id] = trace.problem
-                continue
-            if trace.item_id not in stored.records:  # Count a leak once, even if two parts hold it.
-                stored.leaks.see(trace)
-            stored.add(stored_answers.record_of_trace(part, trace, grader, keep=store_verdicts))
-    return stored
-
-
-def _find_outcomes(parts: Sequence[Cell], planned_ids: set[str], stored: _StoredItems) -> _Outcomes:
-    """Work out which items were answered, and why the other planned items were not."""
-    unanswered_ids = planned_ids - stored.records.keys()
-    broke_off_without_trace = {item_id for part in parts for item_id in part.failed()}
-    broke_off_with_trace = stored.problems.keys()
-    broken_off_ids = unanswered_ids & (broke_off_without_trace | broke_off_with_trace)
-    damaged_by_stem = {path.stem: path for path in stored.damaged}
-    damaged_ids = {item_id for item_id in unanswered_ids if file_stem(item_id) in damaged_by_stem}
-
-    attempted_ids = {*stored.records, *broken_off_ids, *damaged_ids}
-    pending_ids = _pending_ids(planned_ids, attempted_ids)
-    # Every item after the first unattempted one is pending, even if its file is damaged. Such an
-    # item is reported only as damaged.
-    n_pending = len(pending_ids - damaged_ids)
-    return _Outcomes(
-        answered_ids=sorted(stored.records.keys() - pending_ids),
-        missing_ids=sorted(broken_off_ids - pending_ids),
-        problem_counts=Counter(
-            reason for item_id, reason in stored.problems.items() if item_id in broken_off_ids
-        ),
-        damaged_files=[damaged_by_stem[file_stem(item_id)] for item_id in sorted(damaged_ids)],
-        n_pending=n_pending,
-    )
-
-
-def _pending_ids(planned_ids: set[str], attempted_ids: set[str]) -> set[str]:
-    """Return the items that are left out because the run is unfinished.
-
-    They are the first unattempted item in the shuffled order and all later items, even answered
-    ones. The items that remain are a random sample. Using every answer would overestimate the
-    accuracy, because short answers arrive first and are more often right.
-    """
-    in_order = shuffled(planned_ids)  # It sorts by a hash of the id, so a subset keeps its order.
-    return set(dropwhile(lambda item_id: item_id in attempted_ids, in_order))
 
 
 def _settle_verdicts(records: list[Record], grader: Grader, *, allow_fallback: bool) -> _Grading:
@@ -416,46 +311,6 @@ def _question_form(records: list[Record], *, is_builtin: bool) -> QuestionForm:
     # An imported answer can come without its question.
     all_have_questions = all(answer and answer.item.question for answer in answers)
     return "identity" if all_have_questions else "prompt"
-
-
-def _label_origins(records: list[Record], grader: Grader, *, n_missing: int) -> LabelOrigins:
-    """Collect the evidence for testing whether a partly labelled cell is a biased sample.
-
-    An answer inherits the label of an identical answer in another run or seed. Answers that recur
-    are mostly right, so inherited labels go mostly to right answers. The evidence for each answer
-    is whether its label is inherited, and how many other seeds gave the same answer.
-    """
-    # Only a generated answer can be labelled, so every record here has a `StoredAnswer`.
-    answers: list[StoredAnswer] = _gather(records, columns.STORED_ANSWER)
-    parts = {answer.cell for answer in answers}
-    other_seed_cells = {part: _cells_of_other_seeds(part) for part in parts}
-    # The cell's last rows are its missing answers, whose entries stay False and 0.
-    n_rows = len(answers) + n_missing
-    is_inherited = np.zeros(n_rows, bool)
-    n_repeats = np.zeros(n_rows, np.intp)
-    for row, answer in enumerate(answers):
-        trace = answer.trace()
-        label = grader.store.find(LABELS, answer.cell, trace)
-        if label is not None:
-            is_inherited[row] = not label["given_here"]  # "Here" is this run and seed.
-        n_repeats[row] = _count_identical_answers(trace, other_seed_cells[answer.cell])
-    return LabelOrigins(from_other_run=is_inherited, repeats=n_repeats)
-
-
-def _cells_of_other_seeds(part: Cell) -> list[Cell]:
-    """Return the cells that hold the same run's answers to the same task under other seeds."""
-    cells = Cell.all_in(part.run)
-    return [cell for cell in cells if cell.task == part.task and cell.seed != part.seed]
-
-
-def _count_identical_answers(trace: Trace, cells: Sequence[Cell]) -> int:
-    """Return how many of the cells gave the same answer as `trace` to its item."""
-    count = 0
-    for cell in cells:
-        other_trace = cell.find(trace.item_id)
-        if other_trace and other_trace.answer.strip() == trace.answer.strip():
-            count += 1
-    return count
 
 
 def _is_greedy(settings: RunSettings) -> bool:
