@@ -27,7 +27,7 @@ from lm_eval_uspace.analysis.gate import Decision, Gate, load_gate
 from lm_eval_uspace.analysis.numbers.layout import earlier_versions
 from lm_eval_uspace.analysis.options import ReadingOptions
 from lm_eval_uspace.analysis.read.build import build_table
-from lm_eval_uspace.analysis.read.from_table import cell_key_and_id_by_row, read_score_table
+from lm_eval_uspace.analysis.read.from_table import read_score_table
 from lm_eval_uspace.analysis.read.inputs import (
     NOTHING_TO_GRADE_ERROR,
     is_score_table,
@@ -35,6 +35,7 @@ from lm_eval_uspace.analysis.read.inputs import (
     read_inputs,
 )
 from lm_eval_uspace.analysis.read.score_tables import FileScoreTable
+from lm_eval_uspace.analysis.read.table_row_keys import cell_key_and_id_by_row
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT
 from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.cli.apply_audit import print_audit

@@ -1,7 +1,7 @@
 """Read a score table: a row for each answer, with its verdict, its `length` and any scores.
 
-The table is read column by column, and then split into cells by its `model`, `task` and `seed`. A
-row's *position* is its index in the whole table, counted from 0.
+The table is read column by column, and then split into cells by its `model`, `task` and `seed`
+(`table_row_keys.py`). A row's *position* is its index in the whole table, counted from 0.
 
 Besides a user's own table, we can read back our two *exports*: a report's items.csv, and the
 DataFrame that `load_answers` returns.
@@ -12,8 +12,6 @@ faulty, and otherwise does nothing.
 """
 
 import re
-import unicodedata
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,13 +25,18 @@ from lm_eval_uspace.analysis.cell import CellInfo, CellKey
 from lm_eval_uspace.analysis.counting import UNGRADED_REASONS
 from lm_eval_uspace.analysis.read.golds import is_graded_by_gold
 from lm_eval_uspace.analysis.read.raw_cell import RawCell
-from lm_eval_uspace.analysis.read.score_tables import ScoreTable, is_among, without_zero_decimals
+from lm_eval_uspace.analysis.read.score_tables import ScoreTable, is_among
 from lm_eval_uspace.analysis.read.suspect_columns import (
     pooling_notes,
     truncation_notes,
     why_not_a_score,
 )
 from lm_eval_uspace.analysis.read.table_questions import QuestionKeys, question_form
+from lm_eval_uspace.analysis.read.table_row_keys import (
+    check_ids_are_distinct,
+    group_positions_by_cell,
+    read_ids,
+)
 from lm_eval_uspace.analysis.read.table_verdicts import read_verdicts
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT, FITTED_SCORES
 from lm_eval_uspace.analysis.stats.arrays import Bools, Floats, Ints
@@ -41,7 +44,6 @@ from lm_eval_uspace.data.tables.csv_text import unescape_formula
 from lm_eval_uspace.scores.choices import CHOICE_SCORES
 from lm_eval_uspace.scores.registry import SCORES
 from lm_eval_uspace.store.trace import MISSING
-from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.formatting import join_with_and, remove_tag
 
 # The names under which pandas saves its index: `Unnamed: 0`, `index` or `__index_level_0__`.
@@ -102,8 +104,8 @@ def read_score_table(
     if only_named:
         possible_scores = [column for column in table.columns if column.lower() in named]
     scores = _read_length_and_scores(table, possible_scores, has_verdict, notes)
-    ids = np.array(_read_ids(table, input_number), dtype=object)
-    positions_by_cell = _positions_by_cell(table)
+    ids = np.array(read_ids(table, input_number), dtype=object)
+    positions_by_cell = group_positions_by_cell(table)
     cell_positions = list(positions_by_cell.values())
 
     forced_flags = _pop_flags(table, columns.FORCED, scores)
@@ -151,16 +153,6 @@ def read_score_table(
         lengths_by_cell = {cell.info.name: cell.rows[length_column].to_numpy() for cell in cells}
         notes += truncation_notes(table.path.name, lengths_by_cell)
     return cells
-
-
-def cell_key_and_id_by_row(table: ScoreTable, input_number: int) -> list[tuple[CellKey, str]]:
-    """Return, in the table's order, the cell key and id that `read_score_table` gives each row."""
-    cell_key_at = {}
-    for cell_key, positions in _positions_by_cell(table).items():
-        for position in positions:
-            cell_key_at[position] = cell_key
-    ids = _read_ids(table, input_number)
-    return [(cell_key_at[position], item_id) for position, item_id in enumerate(ids)]
 
 
 # Reading the columns.
@@ -227,25 +219,6 @@ def _pop_flags(table: ScoreTable, column: str, scores: dict[str, Floats]) -> NDA
     return np.array(texts)
 
 
-def _read_ids(table: ScoreTable, input_number: int) -> list[str]:
-    """Return the rows' ids, or generate ids if the table has none."""
-    ids = _read_filled_column(table, columns.ID)
-    if ids is None:
-        # The leading zeros make the ids sort in the table's order.
-        return [f"table{input_number}-row{position + 1:08}" for position in range(table.size)]
-    # `text_column` saves memory by making equal ids share one `str` object.
-    return columns.text_column(ids).tolist()
-
-
-def _read_filled_column(table: ScoreTable, column: str) -> list[str] | None:
-    """Return a column's texts, or None if all are blank. Raise an error if only some are blank."""
-    texts = table.texts(column)
-    if not any(texts):
-        return None
-    table.refuse(np.array(texts, dtype=object) == "", f"`{column}` is blank. Fill it in")
-    return texts
-
-
 def _read_why_ungraded(table: ScoreTable) -> NDArray:
     """Return each row's stated reason for having no verdict, such as "no_label", or else ""."""
     reasons = table.converted_texts(columns.WHY_UNGRADED, str.lower)
@@ -291,61 +264,6 @@ def _table_facts(table: ScoreTable) -> _TableFacts:
     )
 
 
-# Assigning the rows to cells.
-
-
-def _positions_by_cell(table: ScoreTable) -> dict[CellKey, Ints]:
-    """Return the ascending positions of each cell's rows, with the cells in order of appearance."""
-    file_stem = Path(table.path.name.removesuffix(".gz")).stem  # "gpt.csv.gz" gives "gpt".
-    models = _read_model_or_task(table, "model", default=file_stem)
-    tasks = _read_model_or_task(table, "task", default=columns.UNNAMED_TASK)
-    seeds = table.converted_texts("seed", without_zero_decimals)  # "1.0" is the same seed as "1".
-
-    position_lists: dict[tuple[str, str, str], list[int]] = defaultdict(list)
-    for position, key in enumerate(zip(models, tasks, seeds, strict=True)):
-        position_lists[key].append(position)
-    positions_by_cell = {
-        CellKey(*key): np.array(positions) for key, positions in position_lists.items()
-    }
-    _check_blank_seeds(table, positions_by_cell)
-    return positions_by_cell
-
-
-def _read_model_or_task(table: ScoreTable, column: str, default: str) -> list[str]:
-    """Return each row's name in the column `model` or `task`, or `default` if no row has one.
-
-    Two spellings of one name are an error, because they would silently split a cell in two.
-    """
-    names = _read_filled_column(table, column) or [default] * table.size
-    spelling_by_normalised_name: dict[str, str] = {}
-    for name in dict.fromkeys(names):
-        first_spelling = spelling_by_normalised_name.setdefault(_normalise_name(name), name)
-        if name != first_spelling:
-            # `!a` escapes non-ASCII characters, so that the user can see how two names differ.
-            table.refuse(
-                np.array(names) == name,
-                f"{name!a} in `{column}` looks like {first_spelling!a}. "
-                "Spell them alike, or rename one",
-            )
-    return names
-
-
-def _normalise_name(name: str) -> str:
-    """Normalise Unicode form, case, spacing and final full stops: "GPT  4." gives "gpt 4"."""
-    words = unicodedata.normalize("NFKC", name).casefold().split()
-    return " ".join(words).rstrip(".")
-
-
-def _check_blank_seeds(table: ScoreTable, positions_by_cell: dict[CellKey, Ints]) -> None:
-    """Raise an error if a row has no seed, although other rows of its model and task have one."""
-    seeded_models_and_tasks = {(key.model, key.task) for key in positions_by_cell if key.seed != ""}
-    lacks_seed = np.zeros(table.size, bool)
-    for key, positions in positions_by_cell.items():
-        if key.seed == "" and (key.model, key.task) in seeded_models_and_tasks:
-            lacks_seed[positions] = True
-    table.refuse(lacks_seed, "`seed` is blank. Fill it in")
-
-
 # Building the cells.
 
 
@@ -359,23 +277,9 @@ def _split_into_cells(
     cells = []
     for cell_key, positions in positions_by_cell.items():
         sorted_positions = positions[np.argsort(rank_by_position[positions], kind="stable")]
-        _check_ids_are_distinct(parsed.table, parsed.ids, sorted_positions)
+        check_ids_are_distinct(parsed.table, parsed.ids, sorted_positions)
         cells.append(_build_cell(parsed, cell_key, sorted_positions))
     return cells
-
-
-def _check_ids_are_distinct(table: ScoreTable, ids: NDArray, sorted_positions: Ints) -> None:
-    """Raise an error if an id occurs twice among one cell's rows, which must be sorted by id."""
-    earlier_positions, later_positions = sorted_positions[:-1], sorted_positions[1:]
-    is_repeated = ids[earlier_positions] == ids[later_positions]
-    if is_repeated.any():
-        earlier = int(earlier_positions[is_repeated][0])
-        later = int(later_positions[is_repeated][0])
-        raise UspaceError(
-            f"{table.path}, {table.place(later)}: id {ids[later]!r} is also on "
-            f"{table.place(earlier)}. Remove one, or tell them apart by a model, task or "
-            "seed column, as in --column task=NAME."
-        )
 
 
 def _build_cell(parsed: _ParsedTable, cell_key: CellKey, positions: Ints) -> RawCell:
