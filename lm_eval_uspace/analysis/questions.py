@@ -133,3 +133,12 @@ def repeat_sentences(cells: Sequence[ScoredCell]) -> list[str]:
 def _letters(question: str) -> str:
     """Return a question's letters, digits and underscores, in lower case."""
     return re.sub(r"\W", "", question.lower())
+
+
+def question_keys_of(cell: ScoredCell) -> list[str]:
+    """Return a key for each answer, which is equal for all answers to the same question.
+
+    A key of the question's content is preferred to the matched id, since it also recognises a
+    question that is repeated under another id. `cell.questions` has such keys, or is None.
+    """
+    return cell.questions or cell.matched_ids

@@ -1,11 +1,10 @@
-"""Compute three results of the report, each for a scope of one model and one task.
+"""Compute the results of the two studies, each for a scope of one model and one task.
 
 - `layer_study` measures A-cone and U-Lens at several blocks.
 - `padding_study` measures which scores react when filler tokens make an answer longer. An answer
   without filler is *plain*.
-- `doubt_shares` compares the four categories of doubt in right and wrong answers.
 
-The first two run no model. They read the values that `uspace study` has stored.
+Neither runs a model. They read the values that `uspace study` has stored.
 """
 
 from collections import defaultdict
@@ -18,38 +17,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis.cell import ScoredCell
-from lm_eval_uspace.analysis.columns import DOUBT_SHARES, N_TENTHS
 from lm_eval_uspace.analysis.numbers.estimates import LEVEL, Estimate, Estimates
 from lm_eval_uspace.analysis.numbers.scopes import Scope
 from lm_eval_uspace.analysis.numbers.verdicts import without_zero_width_on_few_items
+from lm_eval_uspace.analysis.questions import question_keys_of
 from lm_eval_uspace.analysis.stats.arrays import (
     METRICS,
     Bools,
     Floats,
     Observations,
+    count_not_nan,
     number_questions,
 )
-from lm_eval_uspace.analysis.stats.bootstrap import mean_series, metric_series
-from lm_eval_uspace.analysis.stats.intervals import Interval, bonferroni_level, percentile_interval
+from lm_eval_uspace.analysis.stats.bootstrap import metric_series
+from lm_eval_uspace.analysis.stats.intervals import Interval, percentile_interval
 from lm_eval_uspace.store.stored_scores import STUDIES_FOLDER, stored_scores
-from lm_eval_uspace.store.trace import DOUBT_KINDS
 from lm_eval_uspace.utils.files import Json, digest
 from lm_eval_uspace.utils.grouping import group_by
 
 LENS_SCORES = ("a_cone", "ulens")
-_FEWEST_RIGHT_AND_WRONG = 10
-"""`doubt_shares` needs at least this many right answers, and this many wrong ones."""
-_READOUT = "read-out"
 
 PaddingEffects = dict[tuple[int, str], Interval]
 """Maps (number of filler tokens, score name) to the AUROC for telling padded from plain answers.
 
 A score that does not react to padding has an AUROC of 0.5.
 """
-_Stage = int | str
-"""Where in an answer a share is taken: in a tenth of the thinking (1 to 10), or at `_READOUT`."""
-_ShareKey = tuple[str, str, _Stage]
-"""A category of doubt, the verdict "right" or "wrong", and a stage."""
 
 
 @dataclass(frozen=True)
@@ -68,22 +60,6 @@ class BlockSweep:
     @property
     def blocks(self) -> list[int]:
         return sorted({block for block, _, _ in self.estimates})
-
-
-@dataclass(frozen=True)
-class DoubtShares:
-    """How the doubt divides among its categories, in the scored answers of all seeds.
-
-    Each token has a *share* for each of the four categories, and these shares sum to 1.
-    """
-
-    by_tenth_of_thinking: dict[tuple[str, str, int], Interval]
-    """The mean share by (category, "right" or "wrong", tenth). The tenths are numbered 1 to 10."""
-    at_readout: dict[str, Interval]
-    """Each category's gap at the read-out: the wrong answers' mean share minus the right ones'.
-
-    The intervals have a Bonferroni correction for the four categories.
-    """
 
 
 class _StudiedCell(NamedTuple):
@@ -121,7 +97,7 @@ class _PaddedCell(NamedTuple):
 
     @property
     def n_padded(self) -> int:
-        return _count_not_nan(self.padded_scores["length"])
+        return count_not_nan(self.padded_scores["length"])
 
 
 # The layer study.
@@ -233,7 +209,7 @@ def _padding_aurocs(scope: Scope, cells: list[_PaddedCell]) -> dict[str, Interva
         [np.concatenate([cell.padded_scores[name] for cell in cells]) for name in names]
     )
     is_pair = ~np.isnan(plain) & ~np.isnan(padded)
-    question_keys = np.concatenate([_question_keys(cell.plain) for cell in cells])
+    question_keys = np.concatenate([question_keys_of(cell.plain) for cell in cells])
 
     observations = _paired_observations(plain, padded, is_pair, question_keys)
     # The result of `metric_series` has the shape [scores, metrics, 1 + resamples].
@@ -278,81 +254,6 @@ def _paired_observations(
     )
 
 
-# The categories of doubt.
-
-
-def doubt_shares(scope: Scope) -> DoubtShares | None:
-    """Compare the categories of doubt in right and wrong answers.
-
-    Returns None if a cell has no shares, as when its run has no basis. Also returns None if too few
-    right or too few wrong answers have shares in their thinking.
-    """
-    if any(cell.shares_by_tenth is None for cell in scope.cells):
-        return None
-    # Use the same answers as the metrics: the scored ones, unless a cell's labels are too biased.
-    cells = [cell.with_rows(cell.rows[cell.measured_rows]) for cell in scope.cells]
-    # The shapes are [answers, tenths, categories], [answers, categories] and [answers].
-    tenth_shares = np.concatenate([np.asarray(cell.shares_by_tenth) for cell in cells])
-    readout_shares = np.concatenate([cell.rows[list(DOUBT_SHARES)].to_numpy() for cell in cells])
-    wrong = np.concatenate([cell.wrong for cell in cells])
-
-    has_thinking_shares = (~np.isnan(tenth_shares)).any(axis=(1, 2))
-    n_right = (has_thinking_shares & ~wrong).sum()
-    n_wrong = (has_thinking_shares & wrong).sum()
-    if min(n_right, n_wrong) < _FEWEST_RIGHT_AND_WRONG:
-        return None
-
-    shares = _split_shares(tenth_shares, readout_shares, wrong)
-    question_keys = np.concatenate([_question_keys(cell) for cell in cells])
-    series = _series_of_means(scope, shares, question_keys)
-
-    means_by_tenth = {}
-    for verdict, category, tenth in product(
-        ("right", "wrong"), DOUBT_KINDS, range(1, N_TENTHS + 1)
-    ):
-        key = (category, verdict, tenth)
-        means_by_tenth[key] = percentile_interval(series[key], LEVEL, _count_not_nan(shares[key]))
-
-    gaps_at_readout = {}
-    corrected_level = bonferroni_level(len(DOUBT_KINDS))
-    for index, category in enumerate(DOUBT_KINDS):
-        gap_series = series[category, "wrong", _READOUT] - series[category, "right", _READOUT]
-        n_answers = _count_not_nan(readout_shares[:, index])
-        gaps_at_readout[category] = percentile_interval(gap_series, corrected_level, n_answers)
-    return DoubtShares(by_tenth_of_thinking=means_by_tenth, at_readout=gaps_at_readout)
-
-
-def _split_shares(
-    tenth_shares: Floats, readout_shares: Floats, wrong: Bools
-) -> dict[_ShareKey, Floats]:
-    """Return the answers' shares by category, verdict and stage.
-
-    Every array has an entry for each answer. The entry is NaN if the answer has the other verdict.
-    """
-    shares: dict[_ShareKey, Floats] = {}
-    for verdict, is_selected in (("right", ~wrong), ("wrong", wrong)):
-        in_tenths = np.where(is_selected[:, None, None], tenth_shares, np.nan)
-        at_readout = np.where(is_selected[:, None], readout_shares, np.nan)
-        for index, category in enumerate(DOUBT_KINDS):
-            for tenth in range(1, N_TENTHS + 1):
-                shares[category, verdict, tenth] = in_tenths[:, tenth - 1, index]
-        for index, category in enumerate(DOUBT_KINDS):
-            shares[category, verdict, _READOUT] = at_readout[:, index]
-    return shares
-
-
-def _series_of_means(
-    scope: Scope, shares: dict[_ShareKey, Floats], question_keys: NDArray
-) -> dict[_ShareKey, Floats]:
-    """Return each array's mean as a series. The means ignore NaN.
-
-    All arrays get the same resamples, so that one series can be subtracted from another.
-    """
-    stacked = np.vstack(list(shares.values()))
-    series = mean_series(stacked, scope.resamples, scope.seed, number_questions(question_keys))
-    return dict(zip(shares, series, strict=True))
-
-
 # Shared helpers.
 
 
@@ -389,16 +290,3 @@ def _arrays_by_key(
     """Return an array for each key, with a value for each id. A missing value becomes NaN."""
     answers = [values_by_id.get(item_id, {}) for item_id in ids]
     return {key: np.array([answer.get(key) for answer in answers], float) for key in keys}
-
-
-def _question_keys(cell: ScoredCell) -> list[str]:
-    """Return a key for each answer, which is equal for all answers to the same question.
-
-    A key of the question's content is preferred to the matched id, since it also recognises a
-    question that is repeated under another id. `cell.questions` has such keys, or is None.
-    """
-    return cell.questions or cell.matched_ids
-
-
-def _count_not_nan(values: Floats) -> int:
-    return int((~np.isnan(values)).sum())

@@ -83,6 +83,11 @@ def number_questions(questions: ArrayLike) -> Ints | None:
     return numbers if len(distinct) < len(numbers) else None
 
 
+def count_not_nan(values: Floats) -> int:
+    """Return how many of the values are not NaN."""
+    return int((~np.isnan(values)).sum())
+
+
 def check_observations(
     wrong: ArrayLike,
     scores: Sequence[ArrayLike],

@@ -16,11 +16,8 @@ A `DoubtShares` holds two dictionaries, whose entries are values with confidence
 from collections.abc import Iterator, Mapping
 
 from lm_eval_uspace.analysis.columns import N_TENTHS
+from lm_eval_uspace.analysis.numbers.doubt_shares import DoubtShares, doubt_shares
 from lm_eval_uspace.analysis.numbers.scopes import Scope
-from lm_eval_uspace.analysis.numbers.studies import (
-    DoubtShares,
-    doubt_shares,
-)
 from lm_eval_uspace.report.content.document import (
     Plot,
     ReportTable,
