@@ -136,7 +136,7 @@ def _decide_cell(gate: Gate, cell: ScoredCell, run_facts: RunFacts | None) -> li
     formula_versions = {name: formula.version for name, formula in cell.info.formulas.items()}
     decisions = []
     # The live status is the status that an answer has before it is graded.
-    for row, status in enumerate(cell.rows[columns.LIVE_STATUS]):
+    for row, status in enumerate(cell.rows[columns.STATUS_BEFORE_GRADING]):
         values = {name: float(cell.scores[name][row]) for name in names}
         if run_facts:
             # Build the `Scores` object that the gate would get in production. The gate checks that

@@ -372,7 +372,7 @@ class ScoredCell:
         A gate decides on new answers without grading them, so it can keep any of these. That
         includes an answer in which a rule later finds no prediction.
         """
-        return self.rows[columns.LIVE_STATUS].isin(columns.FINISHED_STATUSES).to_numpy()
+        return self.rows[columns.STATUS_BEFORE_GRADING].isin(columns.FINISHED_STATUSES).to_numpy()
 
     def scored_rows_with(self, *scores: str) -> Bools:
         """Return a mask of the answers of the class scored that have values for all `scores`."""

@@ -28,7 +28,7 @@ QUESTION = "question"
 """A key for the question's content, such as its hash. Empty if the question is not known."""
 STATUS = "status"
 """The status after grading. In this column, `scored` means that the answer has a verdict."""
-LIVE_STATUS = "live_status"
+STATUS_BEFORE_GRADING = "live_status"
 """The status before grading, which is all that a deployed gate can see.
 
 In this column, `scored` means only that the model finished its answer. If the grading rule then

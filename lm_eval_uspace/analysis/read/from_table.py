@@ -136,7 +136,9 @@ def read_score_table(
         extra_columns={
             columns.WHY_UNGRADED: _read_why_ungraded(table),
             columns.MATCHED_ID: _read_matched_ids(table, ids),
-            columns.LIVE_STATUS: _statuses_before_grading(verdicts.status),  # What a gate sees.
+            columns.STATUS_BEFORE_GRADING: _statuses_before_grading(
+                verdicts.status
+            ),  # What a gate sees.
             **_read_doubt_shares(table),
             columns.PREDICTION: verdicts.predictions,
             columns.FORCED: forced_flags == "1",

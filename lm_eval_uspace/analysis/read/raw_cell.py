@@ -107,7 +107,9 @@ def _build_rows(
         # The *live status* is the status before grading, which is what a deployed gate sees. An
         # answer in which grading finds no prediction has the status `no_answer`, but the live
         # status `scored`. If the caller gives no live status, it is the same as the status.
-        columns.LIVE_STATUS: columns.text_column(optional.get(columns.LIVE_STATUS, status)),
+        columns.STATUS_BEFORE_GRADING: columns.text_column(
+            optional.get(columns.STATUS_BEFORE_GRADING, status)
+        ),
         columns.WRONG: np.asarray(wrong, dtype=bool),
         # An object with the answer's item, text and verdicts. Only a run folder provides these.
         columns.STORED_ANSWER: pd.Series(

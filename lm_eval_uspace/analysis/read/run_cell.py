@@ -235,7 +235,7 @@ def _why_scores_are_absent(
     """
     complete_records = []
     for record in records:
-        status_before_grading = record[columns.LIVE_STATUS]
+        status_before_grading = record[columns.STATUS_BEFORE_GRADING]
         if status_before_grading in columns.FINISHED_STATUSES:
             complete_records.append(record)
     reasons: dict[str, str] = {}
@@ -267,7 +267,9 @@ def _optional_columns(
             stored_answers.why_ungraded(grading.rule, verdict, answer)
             for verdict, answer in zip(grading.verdicts, answers, strict=True)
         ],
-        columns.LIVE_STATUS: _gather(records, columns.LIVE_STATUS),  # The status before grading.
+        columns.STATUS_BEFORE_GRADING: _gather(
+            records, columns.STATUS_BEFORE_GRADING
+        ),  # The status before grading.
         columns.FORCED: _gather(records, columns.FORCED, False),
         columns.FAILED_BUT_GRADED: is_failed_but_graded,
         columns.PREDICTION: _gather(records, columns.PREDICTION, ""),

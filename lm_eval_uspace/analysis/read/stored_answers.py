@@ -79,7 +79,7 @@ def record_of_trace(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> 
     record = {
         columns.ID: item.id,
         columns.QUESTION: question_key(item, cell.task),
-        columns.LIVE_STATUS: scores.status,  # The status before a rule has read the answer.
+        columns.STATUS_BEFORE_GRADING: scores.status,  # The status before a rule has read the answer.
         columns.FORCED: bool(trace.forced),
         columns.STORED_ANSWER: answer,
         STORED_CELL: cell,
@@ -147,7 +147,7 @@ def record_of_ranking(cell: Cell, stored: Json, metric: str) -> Record:
     return {
         columns.ID: item_id,
         columns.QUESTION: stored.get("question") or stored["key"],
-        columns.LIVE_STATUS: failure_status or columns.SCORED,
+        columns.STATUS_BEFORE_GRADING: failure_status or columns.SCORED,
         columns.PREDICTION: str(np.argmax(ranking_values)) if ranking_values else "",
         STORED_CELL: cell,
         OUTPUT_IDENTITY: str(likeliest_option),
