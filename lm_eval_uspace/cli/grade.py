@@ -131,7 +131,7 @@ def _grade_runs(runs: list[Run], rule: str, judge: str | None) -> int:
     gradable_cells = []
     skipped_tasks = []
     for cell, grader in graders.items():
-        has_generated_answers = not cell.run.settings.is_multiple_choice_run
+        has_generated_answers = not cell.run.settings.is_option_ranking_run
         # `grader.rules` lists the string rules if the task is ours, or else the task's own metrics.
         # It never lists the judge, which can grade the generated answers of any task.
         if rule in grader.rules or (rule == JUDGE and has_generated_answers):

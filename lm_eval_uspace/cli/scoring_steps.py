@@ -77,7 +77,7 @@ def run_scoring_methods(
     selections = [
         selection
         for selection in choose_cells(args)
-        if not selection.run.settings.is_multiple_choice_run
+        if not selection.run.settings.is_option_ranking_run
     ]
     store = VerdictStore(selection.run for selection in selections)
     # Raise an error if the `--grading` rule applies to none of the cells. Also raise one if the

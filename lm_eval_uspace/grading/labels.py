@@ -128,7 +128,7 @@ def store_labels(
 
 def _cells_with_generated_answers(runs: list[Run]) -> list[Cell]:
     """Return the runs' cells, each once. A run that only ranks options by likelihood is skipped."""
-    generating_runs = [run for run in runs if not run.settings.is_multiple_choice_run]
+    generating_runs = [run for run in runs if not run.settings.is_option_ranking_run]
     return list(dict.fromkeys(cell for run in generating_runs for cell in run.cells()))
 
 

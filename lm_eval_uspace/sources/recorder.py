@@ -152,7 +152,7 @@ class Recorder:
         """Return the settings of a run that ranks multiple-choice options by log-likelihood.
 
         Such a run generates nothing, so it depends on no sampling and no lens. The field `prompt`
-        holds a `OptionRankingSettings`, which is what `RunSettings.is_multiple_choice_run` tests for.
+        holds a `OptionRankingSettings`, which is what `RunSettings.is_option_ranking_run` tests for.
         """
         load_args = self.spec.load_args
         given: Json = {name: str(load_args[name]) for name in LIKELIHOOD_ARGS if name in load_args}

@@ -328,7 +328,7 @@ class RunSettings(SettingsModel):
         return digest(self.to_json())[:12]
 
     @property
-    def is_multiple_choice_run(self) -> bool:
+    def is_option_ranking_run(self) -> bool:
         """Whether the run holds options' log-likelihoods. It then has no traces, block or basis."""
         return isinstance(self.prompt, OptionRankingSettings)
 

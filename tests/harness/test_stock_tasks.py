@@ -126,7 +126,7 @@ def test_the_task_stays_the_task(bench, random_thinker, flags, args):
     options = {"args": args, "limit": None if "--samples" in flags else 25}
     under_hf = bench(random_thinker, tasks, *flags, kind="hf", **options)
     assert_as_hf(bench(random_thinker, tasks, *flags, **options), under_hf)
-    (run,) = [run for run in load_runs(bench.runs) if not run.settings.is_multiple_choice_run]
+    (run,) = [run for run in load_runs(bench.runs) if not run.settings.is_option_ranking_run]
     traces = {trace.item_id: trace for trace in run.traces()}
     assert traces.keys() == {str(s["doc_id"]) for s in under_hf["samples"] if "exact_match" in s}
     if flags[0] == "--num_fewshot":

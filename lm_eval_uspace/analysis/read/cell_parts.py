@@ -71,7 +71,7 @@ def read_items(
 ) -> StoredItems:
     stored = StoredItems()
     for part in parts:
-        ranks_options = part.run.settings.is_multiple_choice_run
+        ranks_options = part.run.settings.is_option_ranking_run
         if ranks_options:
             lm_eval_metric = str(grader.metric)  # Never None: only built-in tasks rank options.
             for item_id, ranking in part.records(CHOICES_ARTIFACT_KIND).items():

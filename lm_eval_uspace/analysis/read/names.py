@@ -95,11 +95,11 @@ def _differ_only_by_task(groups: Sequence[list[RawCell]]) -> bool:
         return False
     run_settings = [cells[0].run.settings for cells in stored]  # Equal within each group.
     # `engine` describes the source. A run that ranks options by log-likelihood and generates no
-    # text (`is_multiple_choice_run`) has no `engine`, basis or block to compare.
+    # text (`is_option_ranking_run`) has no `engine`, basis or block to compare.
     compared = [
         (settings.engine, settings.basis, settings.block)
         for settings in run_settings
-        if not settings.is_multiple_choice_run
+        if not settings.is_option_ranking_run
     ]
     same_weights = all(settings.weights == run_settings[0].weights for settings in run_settings)
     return same_weights and all(values == compared[0] for values in compared)

@@ -131,7 +131,7 @@ def read_cell(
         uses_labels=grading.uses_labels,
         question_form=_question_form(records, is_builtin=item_set.is_builtin),
         is_greedy=_is_greedy(settings),
-        ranks_options=settings.is_multiple_choice_run,
+        ranks_options=settings.is_option_ranking_run,
         item_set=item_set,
         date=run_facts.date,
         pending=outcomes.n_pending,

@@ -47,7 +47,7 @@ def source_sentences(table: AnswerTable) -> list[str]:
 
 def _describe_run(cell: ScoredCell, run_facts: RunFacts) -> str:
     settings = run_facts.run.settings
-    if settings.is_multiple_choice_run:
+    if settings.is_option_ranking_run:
         how_made = "options ranked by their likelihood on its weights"
     elif settings.source in _GENERATING_SOURCES:
         how_made = _GENERATING_SOURCES[settings.source]
