@@ -21,7 +21,7 @@ from lm_eval_uspace.sources.files.batches import split_by_request
 from lm_eval_uspace.sources.files.collector import NO_TASK, AnswerCollector, SavedLine
 from lm_eval_uspace.sources.files.from_completions import read_completions
 from lm_eval_uspace.sources.files.from_samples import RepeatsGrader, read_samples
-from lm_eval_uspace.sources.files.from_table import read_answer_table
+from lm_eval_uspace.sources.files.from_table import read_imported_table
 from lm_eval_uspace.sources.files.from_traces import read_traces
 from lm_eval_uspace.sources.files.merging import merge_groups
 from lm_eval_uspace.sources.files.ratings import RatingReader
@@ -124,7 +124,7 @@ def _read_files(files: list[Path], options: ImportOptions, spool: Spool) -> list
         if file_type == "traces":
             groups.append(read_traces(file, read_records(file), options.task, load_task, spool))
         elif file_type == "table":
-            groups += read_answer_table(new_collector(file), ratings)
+            groups += read_imported_table(new_collector(file), ratings)
         elif file_type == "replies":
             collector = new_collector(file)
             read_completions(collector, batch_inputs, ratings)

@@ -55,7 +55,7 @@ _ROUNDING_TOLERANCE = 1e-3
 """A log-probability can lie this far above 0 through rounding."""
 
 
-def read_answer_table(collector: AnswerCollector, ratings: RatingReader) -> list[SavedAnswers]:
+def read_imported_table(collector: AnswerCollector, ratings: RatingReader) -> list[SavedAnswers]:
     """Read the table `collector.file`, and return its answers, grouped by model and seed.
 
     `ratings` reads a row's rating, such as a thumbs-up, which becomes the answer's label.
