@@ -1,17 +1,17 @@
-"""Find and read the files that were given to `uspace import`, and merge their answers.
+"""Read the files that were given to `uspace import`, and sort their answers into cells.
 
-Every file is read and checked before anything is imported. Four formats are recognised: lm-eval's
-logged samples, the U-Space authors' trace files, tables of answers, and a server's saved
-completions. The completions can be the output file of a provider's batch API. The user may then
-also give the batch's input file, which has the requests.
+The files are either lm-eval's logs, which are recognised by their names, or have one of the formats
+in `_Format`. Every file is read and checked before anything is imported.
+
+A *group* is a `SavedAnswers`: a set of answers that go into the same cell. A *batch* is a file of
+requests that was sent to a provider's batch API, which returns the completions in another file.
 """
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from enum import Enum, auto
 from pathlib import Path
-from typing import Literal
 
 from lm_eval_uspace.data.logs import find_log_files, refuse_unsupported_log
 from lm_eval_uspace.data.tables.streaming import table_format
@@ -31,171 +31,223 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.spool import Spool
 
-# Matches names such as `out.jsonl` and `a.json.gz`. `[^.]` excludes hidden files. `(?<!\.meta)`
-# excludes the `*.meta.json` file that accompanies each of the authors' trace files.
-_JSON_FILE = re.compile(r"[^.].*(?<!\.meta)\.jsonl?(\.gz)?", re.IGNORECASE)
+# Matches names such as `out.jsonl` and `a.json.gz`.
+_JSON_DATA_FILE_NAME = re.compile(
+    r"[^.].*"  # A name that starts with a dot is a hidden file.
+    r"(?<!\.meta)"  # A `*.meta.json` describes one of the authors' trace files, and has no answers.
+    r"\.jsonl?(\.gz)?",
+    re.IGNORECASE,
+)
 
-_FileType = Literal["empty", "batch input", "traces", "table", "replies"]
-"""What a file holds. A "replies" file has a server's saved completions."""
+
+class _Format(Enum):
+    """What a file holds, if it is not one of lm-eval's logs."""
+
+    COMPLETIONS = auto()
+    """A server's saved completions, such as the output of a batch."""
+    BATCH_INPUT = auto()
+    """The requests of a batch."""
+    TABLE = auto()
+    """A table with the columns `id` and `response`."""
+    AUTHORS_TRACES = auto()
+    """Generations that were saved by the U-Space authors' code."""
+    EMPTY = auto()
 
 
 @dataclass(frozen=True)
 class ImportOptions:
-    """What the command says about the files that it imports."""
+    """What an import needs to know besides the files themselves."""
 
     task: str | None
-    """The task that `--tasks` names, if any."""
+    """The name of the task that is given in `--tasks`, if any."""
     metadata: Json
     """The value of `--metadata`, which selects a task's items and grading rule."""
     seed: int
     """The seed for files that do not state their own."""
     rating: str | None
-    """The field that holds each answer's rating, if any."""
+    """The value of `--rating`: the name of the field that holds each answer's rating, if any."""
     stored_systems: Sequence[str]
-    """The system instructions of the runs that were imported earlier.
+    """The `system` setting, such as "Be brief.", of each run that was imported earlier.
 
-    A system message that few requests share can be mistaken for a part of their questions. These
-    are known to be instructions, so importing a few more answers later adds them to the right run.
+    A request's system message is either an instruction for the whole run, or a passage for one
+    question. A few new requests may not show which it is, but a match with an earlier run does.
     """
 
 
 def find_answers(
     paths: Sequence[Path], options: ImportOptions, spool: Spool, grade_repeats: RepeatsGrader
 ) -> list[SavedAnswers]:
-    """Read all saved answers in these files and folders.
+    """Read all saved answers in these files and folders, and return one group for each cell.
+
+    A group has at most one answer for each item. If a request asked for several answers, each of
+    them goes into a cell with a different seed.
 
     Args:
         paths: The files and folders that the user named.
-        options: The command's flags.
+        options: The task, the seed and the other options of the import.
         spool: A temporary file that holds the answers, since they may not fit in memory.
-        grade_repeats: Grades each answer separately in the log of an lm-eval task that sets
-            `repeats`, and so has several answers to each question.
-
-    Returns:
-        One group for each run, task and seed, with at most one answer for each item. If a request
-        has several sampled answers, the first ones form one group, the second ones another, etc.
+        grade_repeats: Grades the answers in an lm-eval log that has several for each question.
     """
     groups: list[SavedAnswers] = []
-    other_files: list[Path] = []
+    non_log_files: list[Path] = []
     for path in paths:
         if not path.exists():
             raise UspaceError(f"There is no {path}. Name a file of generations, or their folder.")
-        logs = find_log_files(path)
-        if logs:  # In a folder that has lm-eval's logs, no other file is imported.
-            # Logs name their own tasks, so here `--tasks` only selects among them.
-            for group in read_samples(logs, options.seed, spool, grade_repeats):
-                if options.task is None or group.task.name == options.task:
-                    groups.append(group)
+        lm_eval_logs = find_log_files(path)
+        if lm_eval_logs:
+            groups += _read_lm_eval_logs(lm_eval_logs, options, spool, grade_repeats)
+        elif path.is_dir():
+            non_log_files += _json_data_files_in(path)
         else:
-            other_files += _files_in(path)
-    groups += _read_files(other_files, options, spool)
+            non_log_files.append(path)
+    groups += _NonLogReader(options, spool).read(non_log_files)
 
-    # Answers that were requested with different settings, such as two temperatures, are split into
-    # different runs. Then the groups that belong to the same cell are joined.
-    merged = merge_groups(split_by_request(groups, options.stored_systems))
-    if not merged:
+    # One file can hold several runs, as when its requests have two temperatures. One cell can also
+    # be spread over several files.
+    single_run_groups = split_by_request(groups, options.stored_systems)
+    cell_groups = merge_groups(single_run_groups)
+    if not cell_groups:
         raise UspaceError(
             f"There is no answer to import in {', '.join(map(str, paths))}. "
             f"{SUPPORTED_FORMATS_HINT}"
         )
-    for group in merged:
-        group.task = replace(group.task, grading=options.metadata.get("grading"))
-    return merged
+    # A task that was not loaded with `--metadata`, as in an lm-eval log, needs the rule too.
+    grading_rule = options.metadata.get("grading")
+    for group in cell_groups:
+        group.task = replace(group.task, grading=grading_rule)
+    return cell_groups
 
 
-def _read_files(files: list[Path], options: ImportOptions, spool: Spool) -> list[SavedAnswers]:
-    """Read the files that are not lm-eval's logs."""
-
-    @cache
-    def load_task(name: str) -> TaskItems:
-        return TaskItems.load(name, metadata=options.metadata)
-
-    def new_collector(file: Path) -> AnswerCollector:
-        task = load_task(options.task) if options.task else NO_TASK  # A placeholder without items.
-        return AnswerCollector(file, task, options.seed, spool)
-
-    file_types = {file: _file_type(file) for file in files}
-    batch_input_files = [file for file in file_types if file_types[file] == "batch input"]
-    batch_inputs = BatchInputs(batch_input_files, spool)
-    ratings = RatingReader(options.rating)
-    groups = []
-    # Empty files and batch inputs hold no answers, so this loop skips them.
-    for file, file_type in file_types.items():
-        if file_type == "traces":
-            groups.append(read_traces(file, read_records(file), options.task, load_task, spool))
-        elif file_type == "table":
-            groups += read_imported_table(new_collector(file), ratings)
-        elif file_type == "replies":
-            collector = new_collector(file)
-            read_completions(collector, batch_inputs, ratings)
-            groups += collector.groups
-    ratings.check()  # This raises if `--rating` found no ratings, or ambiguous ones.
-
-    # A request in a batch's input file may have no completion in any output file. Record it as a
-    # request that gave no answer.
-    collectors = {file: new_collector(file) for file in batch_input_files}
-    for file, request_id, request in batch_inputs.unanswered():
-        # If `--tasks` names a task, requests whose id matches none of its items are skipped.
-        if options.task and request_id not in load_task(options.task).by_id:
-            continue
-        where = f"request {request_id} of the batch's input"
-        # `choices` lists the request's answers, and None stands for one that never arrived.
-        line = SavedLine(where, choices=[None], item_id=request_id, request=request, is_batch=True)
-        collectors[file].add(line)
-    for collector in collectors.values():
-        groups += collector.groups
-    return groups
+def _json_data_files_in(folder: Path) -> list[Path]:
+    """Return the JSON data files in a folder and its subfolders."""
+    return sorted(file for file in folder.rglob("*") if _JSON_DATA_FILE_NAME.fullmatch(file.name))
 
 
-def _file_type(file: Path) -> _FileType:
-    """Return what a file holds, as its first record shows. Refuse the logs of some other tools."""
-    # An `.eval` log is a zip archive, so `table_format` would mistake it for an Excel workbook.
+def _read_lm_eval_logs(
+    logs: list[Path], options: ImportOptions, spool: Spool, grade_repeats: RepeatsGrader
+) -> list[SavedAnswers]:
+    """Read the files that lm-eval's `--log_samples` wrote. `--tasks` selects among their tasks."""
+    groups = read_samples(logs, options.seed, spool, grade_repeats)
+    return [group for group in groups if options.task is None or group.task.name == options.task]
+
+
+class _NonLogReader:
+    """Reads the files that are not lm-eval's logs."""
+
+    def __init__(self, options: ImportOptions, spool: Spool) -> None:
+        self._options = options
+        self._spool = spool
+        self._task_by_name: dict[str, TaskItems] = {}
+        self._rating_reader = RatingReader(options.rating)
+
+    def read(self, files: list[Path]) -> list[SavedAnswers]:
+        """Return the groups in these files. A file that is listed twice is read once."""
+        format_by_file = {file: _detect_format(file) for file in files}
+        batch_input_files = [
+            file
+            for file, file_format in format_by_file.items()
+            if file_format is _Format.BATCH_INPUT
+        ]
+        batch_inputs = BatchInputs(batch_input_files, self._spool)
+
+        groups = []
+        for file, file_format in format_by_file.items():
+            if file_format is _Format.COMPLETIONS:
+                groups += self._read_completions(file, batch_inputs)
+            elif file_format is _Format.TABLE:
+                groups += read_imported_table(self._new_collector(file), self._rating_reader)
+            elif file_format is _Format.AUTHORS_TRACES:
+                groups.append(self._read_authors_traces(file))
+        self._rating_reader.check()  # This raises if, for example, `--rating` found no rating.
+        return groups + self._unanswered_requests(batch_input_files, batch_inputs)
+
+    def _read_completions(self, file: Path, batch_inputs: BatchInputs) -> list[SavedAnswers]:
+        collector = self._new_collector(file)
+        read_completions(collector, batch_inputs, self._rating_reader)
+        return collector.groups
+
+    def _read_authors_traces(self, file: Path) -> SavedAnswers:
+        records = read_records(file)
+        return read_traces(file, records, self._options.task, self._load_task, self._spool)
+
+    def _unanswered_requests(
+        self, batch_input_files: list[Path], batch_inputs: BatchInputs
+    ) -> list[SavedAnswers]:
+        """Return groups that record the batch requests for which no file had a completion."""
+        task_name = self._options.task
+        collector_by_file = {file: self._new_collector(file) for file in batch_input_files}
+        # In a batch, a request's id is the id of its item.
+        for file, item_id, request in batch_inputs.unanswered():
+            if task_name and item_id not in self._load_task(task_name).by_id:
+                continue  # The collector would refuse the unknown id, and stop the import.
+            unanswered = SavedLine(
+                where=f"request {item_id} of the batch's input",
+                choices=[None],  # One answer, which never arrived.
+                item_id=item_id,
+                request=request,
+                is_batch=True,
+            )
+            collector_by_file[file].add(unanswered)
+        return [group for collector in collector_by_file.values() for group in collector.groups]
+
+    def _new_collector(self, file: Path) -> AnswerCollector:
+        """Return a collector, which matches a file's answers to their items and groups them."""
+        task_name = self._options.task
+        task = self._load_task(task_name) if task_name else NO_TASK
+        return AnswerCollector(file, task, self._options.seed, self._spool)
+
+    def _load_task(self, name: str) -> TaskItems:
+        if name not in self._task_by_name:
+            self._task_by_name[name] = TaskItems.load(name, metadata=self._options.metadata)
+        return self._task_by_name[name]
+
+
+def _detect_format(file: Path) -> _Format:
+    """Return a file's format.
+
+    Raises:
+        UspaceError: If the file is a known kind of evaluation log that we cannot read.
+    """
+    # An `.eval` file is a zip archive, and would otherwise be mistaken for an Excel workbook.
     if file.suffix == ".eval":
         raise UspaceError(
             f"{file} is a log of inspect_ai, which is not read. {SUPPORTED_FORMATS_HINT}"
         )
-    # The content reveals JSON under any name, such as `out.txt`. The name covers a JSON file that
-    # is empty or malformed, which would otherwise be read as CSV.
-    has_json_content = table_format(file) == "json"
-    has_json_name = bool(_JSON_FILE.fullmatch(file.name))
-    if not (has_json_content or has_json_name):
-        return "table"  # Such as a CSV or Excel file.
-    _location, record = next(read_records(file), ("", None))
-    if record is None:
-        return "empty"
-    refuse_unsupported_log(file, record, SUPPORTED_FORMATS_HINT)
-    if is_batch_input(record):
-        return "batch input"
-    if "gen_ids" in record:  # The generated token ids, as the U-Space authors' code names them.
-        return "traces"
-    return "table" if _is_table_row(record) else "replies"
+    if not _is_json(file):
+        return _Format.TABLE  # Such as a CSV or Excel file.
+    first_record = next((record for _where, record in read_records(file)), None)
+    if first_record is None:
+        return _Format.EMPTY
+    refuse_unsupported_log(file, first_record, SUPPORTED_FORMATS_HINT)
+    if is_batch_input(first_record):
+        return _Format.BATCH_INPUT
+    if "gen_ids" in first_record:  # The authors' name for the generated token ids.
+        return _Format.AUTHORS_TRACES
+    return _table_or_completions(first_record)
 
 
-def _is_table_row(record: Json) -> bool:
-    """Return whether a JSON file's first record is part of a table, and not a completion."""
-    columns = {name.strip().lower(): value for name, value in record.items()}
-    if "response" not in columns:
-        return False
-    # Two formats of saved completions have a `response` too: a batch's output, and a service's log.
-    is_batch_output = "custom_id" in columns
-    is_logged_error = bool(columns.get("error"))
-    if is_batch_output or is_logged_error:
-        return False
-    response = columns["response"]
-    if isinstance(response, dict):
-        # An object is a completion, unless the file is a table from pandas' `to_json`. Pandas
-        # saves every column as an object, as in {"id": {"0": ...}, "response": {"0": ...}}.
-        return isinstance(columns.get("id"), dict)
-    # After a time-out, a service's log has the request and a null `response`.
-    is_logged_timeout = response is None and "request" in columns
-    return not is_logged_timeout
+def _is_json(file: Path) -> bool:
+    """Return whether a file starts like JSON, or has a name such as `out.jsonl`."""
+    starts_like_json = table_format(file) == "json"
+    # Without the name, an empty or malformed JSON file would be read as CSV.
+    return starts_like_json or bool(_JSON_DATA_FILE_NAME.fullmatch(file.name))
 
 
-def _files_in(path: Path) -> list[Path]:
-    """Return the JSON files anywhere in a folder, or just the path itself if it is a file.
+def _table_or_completions(first_record: Json) -> _Format:
+    """Tell a JSON table from a file of completions. Both can have a field `response`."""
+    fields = {name.strip().lower(): value for name, value in first_record.items()}
+    if "response" not in fields:  # Every table has this column.
+        return _Format.COMPLETIONS
+    response = fields["response"]
 
-    A CSV or Excel table is therefore imported only if the user names the file itself.
-    """
-    if not path.is_dir():
-        return [path]
-    return sorted(file for file in path.rglob("*") if _JSON_FILE.fullmatch(file.name))
+    is_batch_output = "custom_id" in fields
+    reports_error = bool(fields.get("error"))
+    is_timed_out_request = response is None and "request" in fields
+    if is_batch_output or reports_error or is_timed_out_request:
+        return _Format.COMPLETIONS
+    if not isinstance(response, dict):
+        return _Format.TABLE
+    # pandas' `to_json` saves a whole table as one record, with a dict for each column:
+    # {"id": {"0": ...}, "response": {"0": ...}}. In any other record, `response` is a completion.
+    is_pandas_table = isinstance(fields.get("id"), dict)
+    return _Format.TABLE if is_pandas_table else _Format.COMPLETIONS

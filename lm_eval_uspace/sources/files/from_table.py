@@ -1,22 +1,27 @@
-"""Read a table of answers, the generic format in which `uspace import` takes any tool's output.
+"""Read a table of generations, the generic format in which `uspace import` takes any tool's output.
 
-Each row is one answer. Only `id` and `response` are required:
+Each row is one generation. The table must have the columns `id` and `response`, and may have the
+others:
 
     id              the id of the item that the row answers
-    response        all that the model wrote, with any thinking
+    response        all that the model wrote: any thinking, and the answer
     logprobs        a list with the log-probability of each generated token
-    length          the number of generated tokens, where there are no `logprobs` to count
-    finish_reason   why the generation ended, such as `stop` or `length`
+    length          the number of generated tokens, by default the number of `logprobs`
+    finish_reason   why the generation ended, in OpenAI's terms, by default "stop"
     seed            a number that distinguishes several answers to the same item
     model           the model's name
     question        what was asked
 
-A row is rewritten as a chat completion, so that it goes through the same checks as a server's.
+`--rating` can name one more column, whose ratings become the answers' labels.
+
+Each row is rewritten as a chat server's JSON, so that the same code checks tables and servers.
 """
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from lm_eval_uspace.data.tables.reading import MissingColumnError
 from lm_eval_uspace.data.tables.streaming import stream_rows
@@ -32,76 +37,94 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import printable
 
-_OTHER_SPELLINGS = {
-    **dict.fromkeys(("finish reason", "finish-reason", "finishreason"), "finish_reason"),
-    **dict.fromkeys(("log probs", "log-probs", "log_probs"), "logprobs"),
+_COLUMN_BY_ALTERNATIVE_NAME = {
+    "finish reason": "finish_reason",
+    "finish-reason": "finish_reason",
+    "finishreason": "finish_reason",
+    "log probs": "logprobs",
+    "log-probs": "logprobs",
+    "log_probs": "logprobs",
 }
-"""Maps other spellings to our column names. Without this, such a column would be ignored."""
-# Each tuple lists the accepted names of one required column.
-_COLUMNS = ColumnSpec(required=[("id",), ("response",)], our_name_by_file_name=_OTHER_SPELLINGS)
-# Matches everything but the numbers in a list that Python, NumPy, JSON or R wrote as text, such as
-# "[np.float64(-0.1), -0.2]" or "c(-0.1, -0.2)". It also matches quotes, `;` and `|`.
-_LIST_PUNCTUATION = re.compile(r"""(?:np\.float\d+\(|^c\(|[\s,;|()\[\]"'])+""")
-# A whole number of up to 18 digits, which fits in 64 bits. pandas saves 7 as "7.0" in a column with
-# blanks, and a spreadsheet may write "7,0" or "7.00". "7.000" could mean 7000, and is not matched.
-_WHOLE_NUMBER = re.compile(r"(\d{1,18})(?:[.,]00?)?")
-_UNNAMED_TOKEN = "token_id:unknown"
-"""A placeholder for each token's text, which a table does not give.
+_REQUIRED_COLUMNS = [("id",), ("response",)]  # Each tuple has the accepted names of one column.
+_COLUMNS = ColumnSpec(_REQUIRED_COLUMNS, _COLUMN_BY_ALTERNATIVE_NAME)
 
-vLLM can write `token_id:123` in place of a token's text. `read_choices`, which parses a server's
-completion, therefore treats any token that starts with `token_id:` as having no text.
-"""
+# What stands between and around the elements of a list that was saved as text.
+_LIST_SYNTAX = re.compile(
+    r"""
+    (?: np\.float\d+\(      # NumPy's prefix: [np.float64(-0.1), np.float64(-0.2)]
+      | ^c\(                # R's prefix: c(-0.1, -0.2)
+      | [\s,;|()\[\]"']     # A separator, a bracket or a quote.
+    )+
+    """,
+    re.VERBOSE,
+)
+_WHOLE_NUMBER = re.compile(
+    r"(?P<digits>\d{1,18})"  # 18 digits always fit in 64 bits.
+    # pandas and spreadsheets may save 7 as "7.0", "7,0" or "7.00". But "7.000" could mean 7000.
+    r"(?:[.,]00?)?"
+)
+_UNKNOWN_TOKEN_TEXT = "token_id:unknown"
+"""A table has no texts of tokens. The prefix `token_id:` tells `read_choices` not to expect any."""
 _ROUNDING_TOLERANCE = 1e-3
 """A log-probability can lie this far above 0 through rounding."""
 
 
 def read_imported_table(collector: AnswerCollector, ratings: RatingReader) -> list[SavedAnswers]:
-    """Read the table `collector.file`, and return its answers, grouped by model and seed.
+    """Read a table, and return a `SavedAnswers` for each model and seed in it.
 
-    `ratings` reads a row's rating, such as a thumbs-up, which becomes the answer's label.
+    Args:
+        collector: Holds the table's path, and matches each row to its item.
+        ratings: Turns a row's rating, such as a thumbs-up, into a label.
     """
     path = collector.file
-    has_token_counts = False
+    any_row_has_token_count = False
+    for row in _read_rows(path):
+        parsed_row = _parse_row(row.values, f"{path}, line {row.line}", ratings)
+        (completion,) = parsed_row.choices
+        if completion and _has_token_count(completion):
+            any_row_has_token_count = True
+        collector.add(parsed_row)
+    if any_row_has_token_count:
+        return collector.groups
+    # `TEXT_IMPORT` makes the run measure length in characters instead.
+    return [replace(answers, kind=TEXT_IMPORT) for answers in collector.groups]
+
+
+def _read_rows(path: Path) -> Iterator[Row]:
+    """Yield a table's rows, or raise an error if a required column is missing."""
     try:
         for row in stream_rows(path, _COLUMNS):
-            line = _saved_line(row, f"{path}, line {row.line}", ratings)
-            # A row has exactly one choice, which is None if the answer is empty or broke off.
-            (completion,) = line.choices
-            if completion and completion.length:  # `length` is 0 if the row gives no token count.
-                has_token_counts = True
-            collector.add(line)
+            if "id" not in row.values:  # In a JSON file, each row has its own set of columns.
+                raise MissingColumnError
+            yield row
     except MissingColumnError as error:
         raise UspaceError(
             f"{path} is not in a supported format, and is not a table with the columns `id` and "
             f"`response`. {SUPPORTED_FORMATS_HINT}"
         ) from error
-    if has_token_counts:
-        return collector.groups
-    # No row has a number of tokens. Marking the import as `TEXT_IMPORT` makes the run measure
-    # length in characters.
-    return [replace(group, kind=TEXT_IMPORT) for group in collector.groups]
 
 
-def _saved_line(row: Row, where: str, ratings: RatingReader) -> SavedLine:
+def _has_token_count(completion: Completion) -> bool:
+    return completion.length != 0  # A `Completion` stores an unknown length as 0.
+
+
+def _parse_row(values: dict[str, Value], where: str, ratings: RatingReader) -> SavedLine:
     """Validate and parse one row. `where` names its file and line, for error messages."""
-    values = row.values
-    # A JSON file has no header, so `stream_rows` can yield a row without `id`. A row that lacks
-    # only `response` is read as an empty answer.
-    if "id" not in values:
-        raise MissingColumnError
     try:
-        item_id = _text(values, "id").strip()
+        item_id = _verbatim_text(values, "id").strip()
         if not item_id:
             raise ValueError("its `id` is blank")
-        completion = _completion(values)
-        seed = _whole_number(values, "seed")
-        question = _text(values, "question")
-        model = printable(_optional_text(values, "model"))
+        completion = _parse_completion(values)
+        seed = _parse_whole_number(values, "seed")
+        question = _verbatim_text(values, "question")
+        model = printable(_cleaned_text(values, "model"))
     except ValueError as error:
         raise UspaceError(f"{where}: {error}. Nothing was imported.") from error
+    if completion:
+        completion = replace(completion, model=model)
     return SavedLine(
         where=where,
-        choices=[replace(completion, model=model) if completion else None],
+        choices=[completion],  # The answers to one request, of which a row has only one.
         item_id=item_id,
         question=question,
         model=model,
@@ -110,97 +133,124 @@ def _saved_line(row: Row, where: str, ratings: RatingReader) -> SavedLine:
     )
 
 
-def _completion(values: dict[str, Value]) -> Completion | None:
-    """Return a row's completion, or None if the answer is empty or its request broke off."""
-    logprobs = _logprobs(values.get("logprobs", ""))
-    entries = [{"token": _UNNAMED_TOKEN, "logprob": logprob} for logprob in logprobs]
-    choice: Json = {
-        "message": {"content": _text(values, "response")},
-        "logprobs": {"content": entries},
-        "finish_reason": _optional_text(values, "finish_reason") or "stop",
-    }
-    n_tokens = _whole_number(values, "length") or len(logprobs)
-    (outcome,) = read_choices({"choices": [choice], "usage": {"completion_tokens": n_tokens}})
-    # For an empty or broken answer, `read_choices` returns an exception instead of raising it.
-    if not isinstance(outcome, Completion):
+def _parse_completion(values: dict[str, Value]) -> Completion | None:
+    """Return a row's completion, or None if it is empty or has a finish reason such as "error".
+
+    Raises:
+        ValueError: If a value is malformed, or the number of tokens is too small for the text.
+    """
+    logprobs = _parse_logprobs(values.get("logprobs", ""))
+    text = _verbatim_text(values, "response")
+    finish_reason = _cleaned_text(values, "finish_reason") or "stop"
+    n_tokens = _parse_whole_number(values, "length") or len(logprobs)
+
+    (completion_or_error,) = read_choices(_as_server_json(text, logprobs, finish_reason, n_tokens))
+    if not isinstance(completion_or_error, Completion):
         return None
-    # `read_choices` rejects a token count that is far too small for the text, by setting it to 0.
-    if n_tokens and not outcome.length:
+    completion = completion_or_error
+    # `read_choices` discards a token count that is far too small for the text.
+    if n_tokens and not _has_token_count(completion):
         raise ValueError(
             f"its `response` is too long for {n_tokens:,} tokens. `logprobs` and `length` must "
             "cover all that the model wrote, with the thinking"
         )
     if not logprobs:
-        return outcome.without_logprobs("the table has no `logprobs` for the answer")
+        return completion.without_logprobs(why="the table has no `logprobs` for the answer")
     if n_tokens != len(logprobs):
-        return outcome.without_logprobs("the answer's `length` is not the number of its `logprobs`")
-    return _with_table_reasons(outcome)
+        return completion.without_logprobs(
+            why="the answer's `length` is not the number of its `logprobs`"
+        )
+    return _reword_why_signals_are_missing(completion)
 
 
-def _with_table_reasons(completion: Completion) -> Completion:
-    """Reword the reasons why signals are missing, so that they refer to a table and not a server.
+def _as_server_json(text: str, logprobs: list[float], finish_reason: str, n_tokens: int) -> Json:
+    """Return the JSON in which a chat server would send this generation."""
+    tokens = [{"token": _UNKNOWN_TOKEN_TEXT, "logprob": logprob} for logprob in logprobs]
+    choice = {
+        "message": {"content": text},
+        "logprobs": {"content": tokens},
+        "finish_reason": finish_reason,
+    }
+    return {"choices": [choice], "usage": {"completion_tokens": n_tokens}}
 
-    `completion.lacks` maps each missing signal to its reason.
-    """
-    lacks = dict(completion.lacks)
-    lacks["top_logprob"] = f"a table does not hold the {TOP} most likely tokens at each step"
+
+def _reword_why_signals_are_missing(completion: Completion) -> Completion:
+    """Return a copy whose reasons for missing signals refer to a table, and not to a server."""
+    reason_by_signal = dict(completion.lacks)
+    reason_by_signal["top_logprob"] = (
+        f"a table does not hold the {TOP} most likely tokens at each step"
+    )
     if completion.logprob is None:
-        # `read_choices` has discarded the log-probabilities as placeholders, such as all zeros.
-        # Leave that reason unchanged, since `Completion.has_bare_zeros` checks its exact text.
-        return replace(completion, lacks=lacks)
-    why_incomplete = "the answer's `logprobs` have a blank or -9999 among them"
-    if "logprob" in lacks:  # Some token's value is unknown.
-        lacks["logprob"] = why_incomplete
-    if "first_logprob" in lacks:  # The first token's value is unknown.
-        lacks["first_logprob"] = why_incomplete
-    return replace(completion, lacks=lacks)
+        # `read_choices` dropped all the log-probabilities, as it does if all are 0. Its reason must
+        # not be reworded, because `Completion` recognises this case by the reason's exact text.
+        return replace(completion, lacks=reason_by_signal)
+    # The log-probabilities were kept, but some may be unknown. OpenAI writes -9999 for those.
+    for signal in completion.lacks:
+        if signal in ("logprob", "first_logprob"):
+            reason_by_signal[signal] = "the answer's `logprobs` have a blank or -9999 among them"
+    return replace(completion, lacks=reason_by_signal)
 
 
-def _logprobs(value: Value) -> list[float]:
-    """Parse a list of log-probabilities, or a text like "[-0.1, -0.2]". A blank entry gives NaN."""
-    if isinstance(value, str):
-        # `BLANK_SPELLINGS` are the words for a missing value, such as "", "na" and "null".
-        if value.strip().lower() in BLANK_SPELLINGS:
-            return []
-        value = [word for word in _LIST_PUNCTUATION.split(value) if word]
+def _parse_logprobs(value: Value) -> list[float]:
+    """Parse a list of log-probabilities, or a text such as "[-0.1, -0.2]"."""
     advice = "Give a list such as [-0.1, -0.25], with the log-probability of each generated token"
-    if not isinstance(value, list):
+    elements = _split_list(value) if isinstance(value, str) else value
+    if not isinstance(elements, list):
         raise ValueError(f"its `logprobs` are not a list. {advice}")
 
     logprobs = []
-    for entry in value:
-        text = str(entry).replace("\N{MINUS SIGN}", "-")
+    for element in elements:
+        text = str(element).replace("\N{MINUS SIGN}", "-")
         try:
-            logprob = math.nan if text.lower() in BLANK_SPELLINGS else float(text)
-        except ValueError:  # The format ".60" shows only the first 60 characters.
-            raise ValueError(f"{entry!r:.60} in `logprobs` is not a number. {advice}") from None
+            logprob = math.nan if _means_missing(text) else float(text)
+        except ValueError:
+            raise ValueError(
+                f"{_short_repr(element)} in `logprobs` is not a number. {advice}"
+            ) from None
         if logprob > _ROUNDING_TOLERANCE:
-            raise ValueError(f"{entry} in `logprobs` is above 0. {advice}")
+            raise ValueError(f"{element} in `logprobs` is above 0. {advice}")
         logprobs.append(logprob)
     return logprobs
 
 
-def _text(values: dict[str, Value], column: str) -> str:
-    """Return a row's text in a column, or "" if it lacks the column."""
+def _split_list(text: str) -> list[str]:
+    """Split "[-0.1, null]" into "-0.1" and "null". A text such as "NA" gives an empty list."""
+    if _means_missing(text.strip()):
+        return []
+    return [element for element in _LIST_SYNTAX.split(text) if element]
+
+
+def _parse_whole_number(values: dict[str, Value], column: str) -> int | None:
+    """Return a row's non-negative integer in a column, or None if the value is missing."""
+    text = _cleaned_text(values, column)
+    if not text:
+        return None
+    match = _WHOLE_NUMBER.fullmatch(text)
+    if not match:
+        raise ValueError(
+            f"{_short_repr(text)} in `{column}` is not a whole number such as 0 or 1234"
+        )
+    return int(match["digits"])
+
+
+def _verbatim_text(values: dict[str, Value], column: str) -> str:
+    """Return a row's text in a column, or "" if the row lacks the column."""
     value = values.get(column, "")
-    # `stream_rows` gives even numbers as text. Only a list or a dict is not a `str`.
-    if not isinstance(value, str):
+    if not isinstance(value, str):  # It is a list or a dict, since numbers are read as text.
         raise ValueError(f"its `{column}` is not a text. Give each answer a row of its own")
     return value
 
 
-def _optional_text(values: dict[str, Value], column: str) -> str:
-    """Return a row's text in a column, or "" if that is a word for a missing value, such as NA."""
-    text = _text(values, column).strip()
-    return "" if text.lower() in BLANK_SPELLINGS else text
+def _cleaned_text(values: dict[str, Value], column: str) -> str:
+    """Like `_verbatim_text`, but strip the text, and turn a word such as "NA" into ""."""
+    text = _verbatim_text(values, column).strip()
+    return "" if _means_missing(text) else text
 
 
-def _whole_number(values: dict[str, Value], column: str) -> int | None:
-    """Return a row's whole number in a column, or None if it has none."""
-    text = _optional_text(values, column)
-    if not text:
-        return None
-    number = _WHOLE_NUMBER.fullmatch(text)
-    if not number:
-        raise ValueError(f"{text!r:.60} in `{column}` is not a whole number such as 0 or 1234")
-    return int(number[1])
+def _means_missing(text: str) -> bool:
+    """Return whether a text stands for a missing value, as "", "NA" and "null" do."""
+    return text.lower() in BLANK_SPELLINGS
+
+
+def _short_repr(value: object) -> str:
+    return repr(value)[:60]
