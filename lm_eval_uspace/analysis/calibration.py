@@ -111,8 +111,10 @@ def make_gate(
 
 def _check_cells(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell]) -> None:
     """Raise an `UspaceError` if these cells cannot be used to make a single gate."""
-    # `n_missing` counts requests that broke off. This error's advice would not help with those.
-    if all(cell.n_scored == 0 and cell.n_missing == 0 for cell in cells):
+    has_scored_answers = any(cell.n_scored for cell in cells)
+    has_broken_off_requests = any(cell.n_missing for cell in cells)
+    # Labels cannot make up for requests that broke off, so that case is left to the next check.
+    if not has_scored_answers and not has_broken_off_requests:
         raise UspaceError(
             "No answer here is finished and has a verdict. `uspace report` shows their statuses, "
             "and `uspace grade --labels` stores your own verdicts."
@@ -224,14 +226,18 @@ def _describe_grading(cells: list[ScoredCell]) -> str:
 
 
 def _scores_include_stop_token(answers: list[StoredAnswer], stop_strings: set[str]) -> bool | None:
-    """Return whether the answers' scores include the stop token, or None if mixed or unknown.
+    """Return whether the stop token is among the tokens that the scores are computed from.
 
-    Two types of answer cannot tell us, and are ignored. One has no `ending`, because its tokens'
-    texts or log-probabilities were not recorded. The other gives None, because a stop string ended
-    it before any stop token.
+    The result is None if the answers differ in this, or if none of them shows it.
     """
-    endings = [answer.ending for answer in answers if answer.ending]
-    return _shared_value({ending.scores_stop_token(stop_strings) for ending in endings} - {None})
+    observed: set[bool] = set()
+    for answer in answers:
+        if not answer.ending:  # Its tokens' texts or log-probabilities were not recorded.
+            continue
+        includes_stop_token = answer.ending.scores_stop_token(stop_strings)
+        if includes_stop_token is not None:  # None means that a stop string ended the answer first.
+            observed.add(includes_stop_token)
+    return _shared_value(observed)
 
 
 def _wordings(answer: StoredAnswer) -> list[tuple[str, str]]:

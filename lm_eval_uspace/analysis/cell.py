@@ -77,7 +77,8 @@ class StoredAnswer:
     thinks: bool
     """Whether the model wrote any thinking before the answer."""
     ending: TokenEnding | None
-    """Whether the scores include a stop token, and which generated text follows the answer.
+    """How the generation ends: whether the stop token is among the tokens that the scores are
+    computed from, and any text after the answer, such as a stop string.
 
     A gate uses this to check that new answers end like the ones that it was fitted on. None if the
     answer failed, or if the trace has no log-probabilities or no texts for its tokens.
@@ -300,12 +301,13 @@ class ScoredCell:
         return self.scores[score] if score in self.scores else np.full(len(self.rows), np.nan)
 
     def aligned_column(self, score: str, *, controlled: bool) -> Floats | None:
-        """Return the aligned values of a weak fitted score, or None for any other score.
+        """Return a fitted score's *aligned* values, which have no offsets between the folds.
 
-        A fitted score is cross-validated, so each fold of the questions is scored by a different
-        fit. If one fit gives higher values than the others, that distorts the metrics of a *weak*
-        score: one that is not clearly better than chance. The *aligned* values have the offsets
-        between the folds subtracted. They are NaN wherever the score is NaN.
+        Each fold of the questions is scored by a different fit, and one fit may give higher values
+        than another. These offsets are negligible for a score that is clearly better than chance.
+        The result is None for such a score, and for any score that is not fitted.
+
+        An aligned value is NaN wherever the score is NaN.
 
         Args:
             score: The score's name.
@@ -372,7 +374,8 @@ class ScoredCell:
         A gate decides on new answers without grading them, so it can keep any of these. That
         includes an answer in which a rule later finds no prediction.
         """
-        return self.rows[columns.STATUS_BEFORE_GRADING].isin(columns.FINISHED_STATUSES).to_numpy()
+        statuses = self.rows[columns.STATUS_BEFORE_GRADING]
+        return statuses.isin(columns.FINISHED_STATUSES).to_numpy()
 
     def scored_rows_with(self, *scores: str) -> Bools:
         """Return a mask of the answers of the class scored that have values for all `scores`."""

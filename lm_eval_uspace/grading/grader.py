@@ -126,8 +126,9 @@ def _suits_task_type(rule: str, *, is_builtin_task: bool) -> bool:
     """
     if rule == JUDGE:
         return True
-    is_string_rule = rule in RULES
-    return not is_string_rule if is_builtin_task else is_string_rule
+    if is_builtin_task:
+        return rule not in _string_rules()
+    return rule in _string_rules()
 
 
 class Grader:
@@ -279,17 +280,28 @@ class Grader:
         """
         if trace.failure_status:
             return Verdict.none(trace.failure_status)
-        if self.metric:  # Only a built-in task has a metric.
-            metric = self.metric if rule == JUDGE else rule
-            # True or False, or None if lm-eval has not given this answer a 0 or 1.
-            correct = cell.task_verdicts(trace.item_id, trace.answer).get(metric)
-            # The judge gives a second opinion on the answers that the metric has not accepted.
-            if rule == JUDGE and not correct and self._has_gold(trace):
-                return None
-            return Verdict.from_task_metric(correct, metric)
+        if self._is_builtin_task:
+            return self._builtin_task_verdict(rule, cell, trace)
         if not self._has_gold(trace):
             return Verdict.none(UNGRADED, "there is no gold")
         return None
+
+    def _builtin_task_verdict(self, rule: str, cell: Cell, trace: Trace) -> Verdict | None:
+        """Return the verdict of a built-in task's metric, or None if the judge has to decide.
+
+        `rule` is either the name of a metric or `JUDGE`.
+        """
+        # `get` gives True or False, or None if lm-eval has not given this answer a 0 or 1.
+        correct_by_metric = cell.task_verdicts(trace.item_id, trace.answer)
+        if rule != JUDGE:
+            return Verdict.from_task_metric(correct_by_metric.get(rule), rule)
+
+        # The judge gives a second opinion on the answers that the chosen metric has not accepted.
+        assert self.metric is not None
+        correct = correct_by_metric.get(self.metric)
+        if not correct and self._has_gold(trace):
+            return None
+        return Verdict.from_task_metric(correct, self.metric)
 
     def _has_gold(self, trace: Trace) -> bool:
         golds = self._gold(trace).answers if self._is_builtin_task else trace.item.golds
@@ -342,6 +354,10 @@ def _rules_except_judge(parts: Sequence[Cell]) -> list[str]:
     """Return the usable metrics for a cell of a built-in task, or else the string rules."""
     if parts[0].items.is_builtin:
         return usable_metrics(_metric_verdicts(parts))
+    return _string_rules()
+
+
+def _string_rules() -> list[str]:
     return [name for name in RULES if name != JUDGE]
 
 

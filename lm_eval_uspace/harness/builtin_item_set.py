@@ -73,9 +73,7 @@ def identify_items(task: Task, request_build_options: Json) -> ItemSet:
         ids_sha256=ids_sha256(item_ids),
         content_sha256=hashes.exact,
         part_of=hashes.across_subsets,  # Lets a report merge the subsets into one cell.
-        # "Unworded" means without the text that is put around a question, which here is the drawn
-        # examples. This hash lets a report treat the seeds as one task.
-        unworded_sha256=hashes.across_seeds,
+        unworded_sha256=hashes.across_seeds,  # Lets a report treat the seeds as one task.
     )
 
 
@@ -94,6 +92,8 @@ def _few_shot_hashes(task: Task, definition: list[object], build_options: Json) 
     lm-eval draws the examples for item after item from one sequence of random numbers. An item's
     examples therefore depend on the few-shot seed, and on which items its process handled before.
     """
+    # Keep both calls of `_hash_available_examples`. A task's own code may return different docs on
+    # each call, so merging the calls could change the hashes that run folders have stored.
     across_seeds = _hash_values([*definition, _hash_available_examples(task)])
 
     seeded_state = _few_shot_rng(task).getstate()
@@ -108,11 +108,7 @@ def _few_shot_hashes(task: Task, definition: list[object], build_options: Json) 
 
 
 def _hash_available_examples(task: Task) -> str:
-    """Return a hash of all the docs from which the few-shot examples are drawn.
-
-    A task's own code can supply these docs, and may return different ones on each call. Reusing an
-    earlier result could therefore change stored hashes.
-    """
+    """Return a hash of all the docs from which the few-shot examples are drawn."""
     return _hash_values(task.fewshot_docs())
 
 

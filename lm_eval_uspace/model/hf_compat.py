@@ -88,8 +88,8 @@ def _think_budget_fields(
     spec: ModelSpec, think_budget: int | None, marker: ThinkingMarker | None
 ) -> Json:
     """Return the generation settings that force the marker after `think_budget` tokens."""
-    # The format "task" is for prompts that a built-in task has finished. The formatter is needed
-    # only to look up the white space around the marker.
+    # This formatter makes no prompts. It only gives access to the tokenizer's chat template, which
+    # shows the white space that the model writes around the marker.
     formatter = ChatFormatter(spec.tokenizer, format="task")
     return think_budget_fields(think_budget, formatter, marker)
 
@@ -190,7 +190,6 @@ def _marker_without_template(spec: ModelSpec) -> ThinkingMarker | None:
     if not thinks:
         return None
     # The prompts do not use the model's chat template, but the marker can still be found in it.
-    # The format "plain" is for a model that has no template.
     prompt_format = "template" if spec.tokenizer.chat_template else "plain"
     return _detect_marker(ChatFormatter(spec.tokenizer, prompt_format), spec, thinks=True)
 
@@ -199,10 +198,9 @@ def _marker_with_template(formatter: ChatFormatter, spec: ModelSpec) -> Thinking
     """Return the marker for the formatter's prompts, or None if the model does not think."""
     switch = thinking_switch(formatter)
     if not switch:
-        # The `thinking` option cannot change these prompts, and only states whether the model
-        # thinks. So it may come from a profile, although `HFLM` reads no profiles.
-        thinking_from_user_or_profile = spec.options.thinking
-        return _detect_marker(formatter, spec, thinks=thinking_from_user_or_profile)
+        # `spec.options` includes the profile's defaults. They cannot make our prompts differ from
+        # those of `HFLM` here, because the template has no switch for them to set.
+        return _detect_marker(formatter, spec, thinks=spec.options.thinking)
     if _is_switched_on(formatter, switch):
         # Leave `thinks` to be inferred, because a system instruction can still turn thinking off.
         return _detect_marker(formatter, spec, thinks=None)

@@ -30,8 +30,10 @@ from lm_eval_uspace.utils.errors import UspaceError
 # In a run with a replay, this many answers are replayed before any others are fetched. So if the
 # replay shows that the local weights are not the server's model, little money has been spent.
 _N_REPLAYED_FIRST = 8
-# The fewest tokens that a generation needs to not count as empty: one of text and the stop token.
-_MIN_GENERATED_TOKENS = 2
+# Stands in for an unknown token count. It is enough for one token of text and the stop token.
+_PLACEHOLDER_LENGTH = 2
+# The value of `Setup.form` for our tasks. Built-in tasks have other values.
+_OUR_TASKS_FORM = "user"
 
 
 class ServerAnswers:
@@ -162,13 +164,13 @@ class ServerAnswers:
         """
         is_token_count_unknown = completion.length == 0
         if self.is_replayed and is_token_count_unknown:
-            # The replay will count the tokens, so a stand-in keeps the answer from being void.
-            completion = replace(completion, length=_MIN_GENERATED_TOKENS)
+            # An answer without a token count is normally unusable, but the replay will supply one.
+            completion = replace(completion, length=_PLACEHOLDER_LENGTH)
         stop_strings = _stop_strings(setup, request)
         trace = self.reader.trace(
             completion, task=request.task, seed=request.seed, item=request.item, stops=stop_strings
         )
-        is_builtin_task = setup.form != "user"  # Only our tasks have the prompt format "user".
+        is_builtin_task = setup.form != _OUR_TASKS_FORM
         if is_builtin_task and trace.failure_status == "truncated":
             return
         monitor.check_server_answer(trace)
@@ -199,8 +201,9 @@ class ServerAnswers:
         self, completion: Completion, stop_strings: Sequence[str]
     ) -> None:
         """Raise or warn if a completion with thinking shows that the run needs `thinking=True`."""
-        # Without an opening tag, thinking that never reaches its marker looks like an answer, and a
-        # stop string in it makes it look finished. With `thinking=True`, the marker is required.
+        # This completion reached its marker, but a stop string could end a later one before that.
+        # With no opening tag either, its thinking would pass for an answer. `thinking=True`
+        # prevents this, because an answer without the marker then fails.
         if stop_strings and _thinking_began_in_prompt(completion.content):
             raise UspaceError(
                 "This model's chat template starts the thinking in the prompt. A stop string "

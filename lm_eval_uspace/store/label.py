@@ -168,8 +168,8 @@ def _builtin_prompt_identity(cell: Cell, item: Item) -> str:
     For a zero-shot task, this is the prompt itself. A few-shot prompt has other examples under each
     seed, so the task's hash without the drawn examples is used instead.
     """
-    hash_without_drawn_examples = cell.items.unworded_sha256  # "" for a zero-shot task.
-    return hash_without_drawn_examples or item.prompt
+    is_few_shot = bool(cell.items.unworded_sha256)  # A zero-shot task leaves this field empty.
+    return cell.items.questions_sha256 if is_few_shot else item.prompt
 
 
 def instructions_of(cell: Cell, item: Item) -> Instructions:
@@ -181,7 +181,7 @@ def instructions_of(cell: Cell, item: Item) -> Instructions:
     overriding_wordings = _overriding_wordings(cell, item)
     if len(overriding_wordings) == 1:
         wording = overriding_wordings[0]
-    else:
+    elif len(overriding_wordings) > 1:  # We cannot tell which of them was the item's.
         candidates += overriding_wordings
 
     # White space is collapsed, so that it makes no difference to a key.
@@ -253,7 +253,8 @@ def _are_task_wordings(sent_wordings: list[str], item: Item, user_wording: str) 
     if item_wording not in sent_wordings:
         return False
 
-    # Stored keys depend on this list, so it must not be adapted to the item's kind.
+    # These two wordings are for short answers, but are tolerated whatever the item's kind. Making
+    # the list depend on the kind would change `label_key`, and stored labels could stop matching.
     default_variants = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
     variants = [user_wording] if user_wording else default_variants
     variants_with_passage = [prompts.with_passage_field(wording) for wording in variants]

@@ -397,7 +397,8 @@ def _results_of_score(
         controlled = series_by_metric.get(f"{metric}_lc")
         if controlled is None:
             continue
-        # Which bins are usable depends on the metric. Unlike AUROC, AUPRC needs no right answer.
+        # A usable bin needs right and wrong answers for AUROC. For AUPRC it needs only wrong ones,
+        # and for AURC it need only be large enough.
         answers_per_bin, is_usable = bin_sizes(wrong, length, metric)
         n_in_bins = int(answers_per_bin[is_usable].sum())
         results[f"{metric}_lc"] = BootstrapSeries(controlled, n_answers, n_in_bins)
@@ -425,6 +426,7 @@ def _results_with_failed_answers(
         keys = [(ANSWERS, "acc_all"), *((name, AUROC_ALL) for name in score_names)]
         return dict.fromkeys(keys, _undefined_result(resamples))
 
+    # No answer awaits a judge or a label, so these are normally the scored and failed answers.
     is_decided = ~cell.undecided
     results = {(ANSWERS, "acc_all"): _accuracy(resampler, is_decided, resamples)}
     if cell.scored[is_decided].all():  # No answer failed, so `AUROC_ALL` is the ordinary AUROC.
@@ -453,7 +455,7 @@ def _aurocs_with_failed_answers(
     rows = cell.scored | cell.failed
     all_series = resampler.score_series(defined_names, rows, ["auroc"], resamples)
     for name, (auroc_series,) in zip(defined_names, all_series, strict=True):
-        # Unless the cell has unsampled answers, `~cell.undecided` is the same mask as `rows`.
+        # The cell is nearly fully graded, so `~cell.undecided` is normally the same mask as `rows`.
         n_answers = int((has_score[name] & ~cell.undecided).sum())
         aurocs[name] = BootstrapSeries(auroc_series, n_answers)
     return aurocs

@@ -143,19 +143,18 @@ def votes(scope: Scope) -> VoteResults | None:
     rows = _indexed_rows(on_shared_sample(scope.cells))
     arrays = _vote_arrays(scope, rows)
     n_answers = _n_answers_for_vote(rows)
-    has_lengths = "length" in arrays.scores  # The cost of a vote is measured in length.
+    # A vote's cost is measured in length. `arrays` omits length if it is constant or often unknown.
+    has_lengths = "length" in arrays.scores
     if n_answers.max() < 2 or not has_lengths:
         return None
     results = _vote_results(scope, arrays, n_answers)
 
-    # With up to this many answers, an item's largest group size is k, since the next size is 2k.
-    answer_cap = 2 * results.k - 1
-    reaches_k = n_answers >= results.k
-    is_included = n_answers > 0
-    all_sizes_cover_same_items = reaches_k[is_included].all() and n_answers.max() <= answer_cap
-    if all_sizes_cover_same_items:
+    # `like_for_like` excludes the items that do not reach k. It also caps the number of answers, so
+    # that no item reaches the next group size, which is 2k.
+    capped_n_answers = np.minimum(n_answers, 2 * results.k - 1)
+    n_answers_like_for_like = np.where(n_answers >= results.k, capped_n_answers, 0)
+    if np.array_equal(n_answers_like_for_like, n_answers):  # It would only repeat `results`.
         return results
-    n_answers_like_for_like = np.where(reaches_k, np.minimum(n_answers, answer_cap), 0)
     return replace(results, like_for_like=_vote_results(scope, arrays, n_answers_like_for_like))
 
 
@@ -186,10 +185,13 @@ def _question_numbers(rows: pd.DataFrame) -> Ints | None:
 
     Return None if no question repeats.
     """
-    row_per_item = rows.drop_duplicates(_ITEM_INDEX, keep="last").sort_values(_ITEM_INDEX)
-    pairs = zip(row_per_item[columns.QUESTION], row_per_item[columns.MATCHED_ID], strict=True)
-    # `question` is "" if it is not known. The item is then treated as a separate question.
-    return number_questions([question or matched_id for question, matched_id in pairs])
+    question_by_item = {}
+    for item_index, question, matched_id in zip(
+        rows[_ITEM_INDEX], rows[columns.QUESTION], rows[columns.MATCHED_ID], strict=True
+    ):
+        # `question` is "" if it is not known. The item is then treated as a separate question.
+        question_by_item[item_index] = question or matched_id
+    return number_questions([question_by_item[index] for index in sorted(question_by_item)])
 
 
 def _n_answers_for_vote(rows: pd.DataFrame) -> Ints:
@@ -218,7 +220,7 @@ def _vote_arrays(scope: Scope, rows: pd.DataFrame) -> _VoteArrays:
         n_with_value = (~np.isnan(values[has_prediction])).sum()
         has_enough_values = n_with_value >= ENOUGH_COVERAGE * has_prediction.sum()
         is_constant = name in scope.constant_scores
-        # The score `disagreement` compares an answer with all other answers to its item.
+        # `disagreement` is computed from all answers to an item, but a vote may use only a group.
         looks_outside_group = name == DISAGREEMENT
         if has_enough_values and not is_constant and not looks_outside_group:
             scores[name] = _pivot(rows, values, padding=np.nan)

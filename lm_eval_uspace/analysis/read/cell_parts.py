@@ -69,6 +69,15 @@ class ItemOutcomes(NamedTuple):
 def read_items(
     parts: Sequence[Cell], grader: Grader, only: Collection[str] | None, *, store_verdicts: bool
 ) -> StoredItems:
+    """Read, grade and score the answers in all parts of a cell.
+
+    Args:
+        parts: The cell's parts.
+        grader: Gives the verdicts.
+        only: The ids of the items to read, or None for all stored items. If the run stores traces,
+            the caller must ensure that every part has a readable trace for each of these ids.
+        store_verdicts: Whether to save newly computed verdicts in the run folder.
+    """
     stored = StoredItems()
     for part in parts:
         ranks_options = part.run.settings.is_option_ranking_run

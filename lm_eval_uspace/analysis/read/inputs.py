@@ -390,19 +390,18 @@ def _parse_same_task(option_value: str, tasks: list[str]) -> tuple[str, str]:
 def _with_task_name(cell: RawCell, new_task: str) -> RawCell:
     """Return a copy of the cell that belongs to another task.
 
-    The column `QUESTION` holds a key for each question, usually its text or a hash. If a question
-    is blank, or so short that it may be an id, its key starts with the task's name. That prefix is
-    renamed too: "old_task 17" becomes "new_task 17".
+    The question keys in the column `QUESTION` are updated too, where they start with the task's
+    name: "old_task 17" becomes "new_task 17". A key has that prefix if its question is blank, or so
+    short that it may be an id. Any other key is the question's text or a hash.
     """
     old_task = cell.info.task
     keys = []
     for key in cell.rows[columns.QUESTION]:
-        if cell.info.question_form == "text":
-            # A question's text can start with the task's name by chance, as "translate this into
-            # French" does in a task "translate". `has_task_prefix` rejects such a long key.
+        has_prefix = key.startswith(f"{old_task} ")
+        if has_prefix and cell.info.question_form == "text":
+            # Unlike a hash, a text can start with the task's name by chance, as "translate this
+            # into French" does in a task "translate". `has_task_prefix` rejects such a long key.
             has_prefix = has_task_prefix(key, old_task)
-        else:  # A hash never starts with the task's name and a space.
-            has_prefix = key.startswith(f"{old_task} ")
         keys.append(key.replace(old_task, new_task, 1) if has_prefix else key)
     rows = cell.rows.assign(**{columns.QUESTION: columns.text_column(keys)})
     return replace(cell, rows=rows).renamed(task=new_task)

@@ -74,12 +74,12 @@ def record_of_trace(cell: Cell, trace: Trace, grader: Grader, *, keep: bool) -> 
         text=fit_spreadsheet_cell(trace.answer),  # Cut to a length that a spreadsheet can show.
         verdicts=verdicts,
         thinks=trace.thinking,
-        ending=ending_of(trace),  # Whether the scores include the stop token, for example.
+        ending=ending_of(trace),
     )
     record = {
         columns.ID: item.id,
         columns.QUESTION: question_key(item, cell.task),
-        columns.STATUS_BEFORE_GRADING: scores.status,  # The status before a rule has read the answer.
+        columns.STATUS_BEFORE_GRADING: scores.status,
         columns.FORCED: bool(trace.forced),
         columns.STORED_ANSWER: answer,
         STORED_CELL: cell,
@@ -174,13 +174,13 @@ def why_ungraded(rule: str, verdict: Verdict, answer: StoredAnswer | None) -> st
         verdict: What that rule returned.
         answer: The answer, or None if the model only ranked options.
     """
-    if rule == FIRST_METRIC_RULE:
+    if rule == FIRST_METRIC_RULE:  # Without a metric, only a person's label can grade the answer.
         return counting.NO_LABEL
     is_metric = rule not in RULES
     if is_metric:
         return counting.NO_TASK_VERDICT
     has_gold = answer is not None and bool(answer.item.golds)
-    if not has_gold:
+    if not has_gold:  # Both the string rules and the judge need a gold, but a label does not.
         return counting.NO_LABEL
     is_string_rule = rule != JUDGE
     if is_string_rule:  # This includes a rule that gave up, as after a timeout.

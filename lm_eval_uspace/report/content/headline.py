@@ -171,8 +171,8 @@ def _why_no_ranking(scope: Scope) -> str:
         return f"{describe_lacking_answers(scope.cells)}."
     has_scores_to_rank = bool(scope.rankable_scores)
     if has_scores_to_rank:  # Their AUROCs must all be undefined.
-        # A task whose answers are all right or all wrong has no AUROC. It is also left out of the
-        # mean, and `why_set_apart` then describes that problem.
+        # If the scope is a task that is left out of its model's mean, the reason for that usually
+        # explains the undefined AUROC too, as when all its answers are right.
         reason = scope.why_set_apart or "no score covers these answers"
         return f"AUROC is undefined: {reason}."
     if scope.constant_scores:  # A score with the same value for every answer is not ranked.

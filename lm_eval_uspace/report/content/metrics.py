@@ -68,15 +68,15 @@ def _scores_and_length_section(analysis: Analysis) -> Section:
     subsections = [
         _scope_subsection(scope, layout, with_plots=scope in plotted_scopes) for scope in scopes
     ]
-    if len(layout.main) > 1:
-        # If the summary is empty, the subsections' findings take its place, each under its name.
-        summary = list(_median_auroc_sentences(layout.by_model))
-        section = section_from_parts(title, introduction, subsections, summary=summary, named=True)
-    else:
-        # The only finding opens the section, and the HTML page shows its subsection unfolded.
-        section = section_from_parts(title, introduction, subsections, summary=None, named=False)
-        first_subsection, *other_subsections = section.parts
-        unfolded = replace(first_subsection, folded=False)
+    has_several_main_scopes = len(layout.main) > 1
+    summary = list(_median_auroc_sentences(layout.by_model)) if has_several_main_scopes else None
+    section = section_from_parts(
+        title, introduction, subsections, summary=summary, named=has_several_main_scopes
+    )
+    if not has_several_main_scopes:
+        # The HTML page shows the only main scope unfolded. It comes first in `all_scopes`.
+        main_subsection, *other_subsections = section.parts
+        unfolded = replace(main_subsection, folded=False)
         section = replace(section, parts=[unfolded, *other_subsections])
     tex_tables = [table for scope in scopes for table in printable_score_tables(scope)]
     return replace(section, tex_tables=tex_tables)
@@ -108,12 +108,12 @@ def _introduction(analysis: Analysis, *, omits_plots: bool) -> list[str]:
 
 
 def _scope_subsection(scope: Scope, layout: ScopeLayout, *, with_plots: bool) -> Section:
-    """Build a scope's subsection. Only a scope in `layout.main` gets a finding in words."""
+    """Build a scope's subsection. Only a scope in `layout.main` gets an opening paragraph."""
     plots = _scope_plots(scope, layout) if with_plots else []
-    finding_sentences = length_sentences(scope) if scope in layout.main else []
+    opening_sentences = length_sentences(scope) if scope in layout.main else []
     return Section(
         title=scope.name,
-        answer=as_paragraph(finding_sentences),  # A section's `answer` is its opening paragraphs.
+        answer=as_paragraph(opening_sentences),
         text=_why_intervals_are_missing(scope),
         tables=score_tables(scope),
         plots=plots,

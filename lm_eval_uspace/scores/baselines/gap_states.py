@@ -176,7 +176,8 @@ def _sequence_to_replay(prompt_ids: list[int], trace: Trace) -> ForcedSequence:
         has_answer_tokens = marker_end < len(generated_ids) - 1
         # Without an answer, the last token stands in for it, so that there is something to average.
         answer_start = marker_end + 1 if has_answer_tokens else len(generated_ids) - 1
-    # The last token is not fed in, because no token of the answer is left for it to predict.
+    # Each position predicts the next token. So the selected positions start one before the answer,
+    # and the last token is not fed in.
     return ForcedSequence.from_answer(prompt_ids, generated_ids[:-1], skip=answer_start)
 
 
@@ -188,11 +189,13 @@ def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Flo
     Raises:
         MemoryError: If a sequence does not fit in memory even alone.
     """
-    # `ForcedPasses` looks for a prefix that all `prompts` share, and skips that prefix's outputs.
-    # We cut each sequence after the first position to be averaged. The prefix never includes the
-    # last token of a prompt, so it then ends before that position.
-    beginnings = [sequence.ids[: sequence.first_wanted_position + 1] for sequence in sequences]
-    passes = ForcedPasses(runner, prompts=beginnings)
+    # `ForcedPasses` gives no outputs for the prefix that its `prompts` share, so that prefix must
+    # end before any position that we average. The prefix never includes a prompt's last token. As
+    # `prompts`, we therefore pass each sequence's tokens through its first averaged position.
+    prefix_candidates = [
+        sequence.ids[: sequence.first_wanted_position + 1] for sequence in sequences
+    ]
+    passes = ForcedPasses(runner, prompts=prefix_candidates)
 
     mean_by_sequence = dict(passes.run(sequences, partial(_batch_means, passes)))
     if len(mean_by_sequence) < len(sequences):  # `run` omits a sequence that runs out of memory.

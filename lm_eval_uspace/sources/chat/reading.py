@@ -1,11 +1,12 @@
 """Turn a completion into a trace without the model's weights.
 
 A reasoning model writes an *opener* such as <think>, then its thinking, a marker such as </think>,
-and its answer. A server sends this in one of three forms:
+and its answer. A server sends this in one of four forms:
 
 - The thinking is in the separate field `reasoning`, and `content` has the answer.
 - `content` has both, with the marker between them.
 - `content` has both, but the server has removed the opener and the marker.
+- The thinking is hidden: the server only counts its tokens. `reasoning` is then "".
 
 The *listed* tokens are those that the server sent with a log-probability. Their texts are
 `Completion.pieces`. The server may count more tokens than it lists, such as a stop token.
@@ -161,7 +162,8 @@ class CompletionReader:
         """
         if not SPECIAL_TOKEN.fullmatch(piece):
             return True
-        # These are substring tests, because a marker or an opener can take several tokens.
+        # A marker or an opener can take several tokens. So we search for the token in two strings:
+        # the concatenation of all known markers and openers, and the user's marker.
         delimits_thinking = piece in JOINED_MARKERS_AND_OPENERS or piece in (self.marker or "")
         return delimits_thinking or piece in content
 
@@ -263,14 +265,14 @@ class CompletionReader:
 def _is_thinking_separate(reasoning: str | None, text: str, n_markers_in_text: int) -> bool:
     """Return whether the model has thinking that the server kept out of `text`.
 
-    `reasoning` is the separate thinking. It is None if the server reported none, and blank if the
-    server reported thinking but did not send it in that field.
+    `reasoning` is the completion's field of that name.
     """
-    if reasoning is None:
+    if reasoning is None:  # The server reported no separate thinking.
         return False
-    if reasoning.strip():
+    if reasoning.strip():  # The server sent the thinking in this field.
         return True
-    # The reported thinking is either in `text`, or the server hides it.
+    # A blank field means that the server reported thinking without its text, as by a token count.
+    # The thinking is then hidden, unless it is in `text`.
     is_in_text = n_markers_in_text > 0 or find_thinking_marker(text) is not None
     return not is_in_text
 

@@ -68,7 +68,7 @@ class ImportRecords(ReusePolicy):
 
         record = _import_record(cell, answer)
         trace_was_imported = record.path.exists()
-        is_same_answer = bool(record.read())  # `read` checks the hash in the file.
+        is_same_answer = bool(record.read())  # False if the file is absent or has another hash.
         is_target_cell = request.cell is not None and cell.path == request.cell.path
         # The answer's hash does not cover the prompt, so the prompt must be compared as well.
         if is_same_answer and has_same_prompt:
@@ -105,7 +105,7 @@ class ImportRecords(ReusePolicy):
 def _import_record(cell: Cell, answer: ItemCompletion) -> Artifact:
     """Return the item's import record, whose file need not exist.
 
-    The file's path depends only on the cell and the item. `write` stores this answer's hash in the
-    file, and `read` returns None unless the file has that hash.
+    The file's path depends only on the cell and the item. `Artifact.write` stores this answer's
+    hash in the file, and `Artifact.read` returns None unless the file has that hash.
     """
     return cell.artifact(IMPORT_RECORD_KIND, answer.item.id, answer_key(answer))
