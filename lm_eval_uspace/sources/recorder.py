@@ -40,7 +40,7 @@ from lm_eval_uspace.store.backends import BackendInfo
 from lm_eval_uspace.store.settings import (
     NO_BASIS,
     BasisSettings,
-    OptionRankingSettings,
+    RankingSettings,
     RunSettings,
     Setup,
 )
@@ -152,11 +152,11 @@ class Recorder:
         """Return the settings of a run that ranks multiple-choice options by log-likelihood.
 
         Such a run generates nothing, so it depends on no sampling and no lens. The field `prompt`
-        holds a `OptionRankingSettings`, which is what `RunSettings.is_option_ranking_run` tests for.
+        holds a `RankingSettings`, which is what `RunSettings.is_option_ranking_run` tests for.
         """
         load_args = self.spec.load_args
         given: Json = {name: str(load_args[name]) for name in LIKELIHOOD_ARGS if name in load_args}
-        return RunSettings(weights=self.spec.identity, prompt=OptionRankingSettings(**given))
+        return RunSettings(weights=self.spec.identity, prompt=RankingSettings(**given))
 
     def provenance(self) -> Json:
         """Return what a new run's manifest notes about the model and the machine."""

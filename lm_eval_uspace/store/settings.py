@@ -217,7 +217,7 @@ class PromptSettings(SettingsModel):
     """A hash of one example prompt's tokens, including special tokens that the tokenizer adds."""
 
 
-class OptionRankingSettings(SettingsModel):
+class RankingSettings(SettingsModel):
     """The prompt settings of a run that ranks options by log-likelihood, and generates nothing.
 
     It also takes undeclared fields (`extra="allow"`). They hold, as strings, the loading arguments
@@ -288,7 +288,7 @@ class RunSettings(SettingsModel):
     engine: Annotated[BackendInfo | None, NestedSettings()] = None
     """The source's name and options."""
     generation: Annotated[GenerationSettings | None, NestedSettings()] = None
-    prompt: Annotated[PromptSettings | OptionRankingSettings | None, NestedSettings()] = None
+    prompt: Annotated[PromptSettings | RankingSettings | None, NestedSettings()] = None
     marker: Annotated[ThinkingMarker | None, NestedSettings()] = None
     """What ends the thinking. None if the model does not think, or without local weights."""
     basis: Annotated[BasisSettings | None, NestedSettings(gate=GateCheck.IF_LENS_MATTERS)] = None
@@ -330,7 +330,7 @@ class RunSettings(SettingsModel):
     @property
     def is_option_ranking_run(self) -> bool:
         """Whether the run holds options' log-likelihoods. It then has no traces, block or basis."""
-        return isinstance(self.prompt, OptionRankingSettings)
+        return isinstance(self.prompt, RankingSettings)
 
     @property
     def source(self) -> str:
