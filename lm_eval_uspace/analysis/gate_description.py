@@ -1,139 +1,176 @@
 """The sentences in which `uspace calibrate` describes a new gate.
 
-`gate_threshold.py` makes a gate in two steps. *The fit* uses some of the questions to learn an
-answer's chance of being wrong. *The test* uses the other questions to choose a threshold on that
-chance. A threshold passes if a binomial test shows, at the confidence `level` (such as 0.95), that
-the error rate of the kept answers is at most `risk`.
+A gate is made from graded answers, which this module calls *labelled* whether a person or a rule
+graded them. There are two steps, and a `Calibration` holds the outcome of both:
+
+1. *The fit* uses some of the questions to learn an answer's *chance*: the probability that the
+   answer is wrong.
+2. *The test* uses one answer to each of the other questions, and tries many candidate thresholds on
+   the chance. A threshold passes if the error rate of the answers that it keeps is shown to be at
+   most `risk`, at the confidence `level` (such as 0.95).
 
 The arrays `wrong`, `chance` and `kept` of a `Calibration` have one entry for each tested answer.
-The test uses one answer per question, so a count of tested answers is also a count of items.
-`Calibration.fitted_on` is the number of questions that were assigned to the fit.
+`wrong` is also True for an answer that could not be graded, such as an unfinished one.
 """
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.gate_conditions import GateConditions
 from lm_eval_uspace.analysis.gate_threshold import PARTS, Calibration
-from lm_eval_uspace.analysis.stats.risk import (
-    kept_and_errors,
-    kept_needed,
-)
+from lm_eval_uspace.analysis.stats.risk import kept_and_errors, kept_needed
 from lm_eval_uspace.store.labels import LABELS
 from lm_eval_uspace.utils.formatting import counted, percent, percent_with_symbol
 
-# When no threshold passes, the advice is based on the thresholds' error rates. It ignores any
-# threshold that keeps fewer answers than this, because such a rate is mostly noise.
+# The error rate of fewer kept answers than this is mostly noise, so no advice is based on it.
 _MIN_KEPT_FOR_RATE = 30
+# The test searches the candidate thresholds once from each of this many starting points.
+_N_SEARCHES = 2
+
+
+class _Candidate(NamedTuple):
+    """How one candidate threshold did on the tested answers."""
+
+    n_kept: int
+    error_rate: float
 
 
 def result_sentences(calibration: Calibration, risk: float, level: float) -> Iterator[str]:
-    """Say how many answers the gate keeps, and how much data it was fitted and tested on."""
-    fitted = calibration.fitted_on
-    tested = len(calibration.wrong)
-    kept = int(calibration.kept.sum())
-    errors = int(calibration.wrong[calibration.kept].sum())
-    if calibration.threshold is None:
+    """Say what the gate keeps, or why it keeps nothing, and then what data it was made from."""
+    if calibration.threshold is None:  # No candidate passed the test.
         yield (
             f"This gate keeps nothing: no threshold shows, with {percent_with_symbol(level)} "
             f"confidence, that at most {percent_with_symbol(risk)} of the kept answers are wrong."
         )
-        yield _what_is_needed(calibration, risk, level)
+        yield _advise_how_to_pass(calibration, risk, level)
     else:
-        yield (
-            f"This gate keeps {percent(kept / tested)}% of the answers, and hands the rest to a "
-            f"person. With {percent_with_symbol(level)} confidence, at most "
-            f"{percent_with_symbol(risk)} of the answers that it keeps are wrong."
-        )
-        yield (
-            f"In the test it kept {kept:,} of {tested:,} answers, and {errors:,} of those were "
-            f"wrong ({percent(errors / kept)}%). Of all {tested:,}, "
-            f"{percent(calibration.wrong.mean())}% were wrong or unfinished."
-        )
+        yield from _kept_sentences(calibration, risk, level)
+    yield from _data_sentences(calibration)
+
+
+def _kept_sentences(calibration: Calibration, risk: float, level: float) -> Iterator[str]:
+    """Say how many answers the chosen threshold keeps, and how many of those are wrong."""
+    n_tested = len(calibration.wrong)
+    n_kept = int(calibration.kept.sum())
+    n_errors = int(calibration.wrong[calibration.kept].sum())
     yield (
-        f"It was made from {counted(fitted + tested, 'labelled item')}: {fitted:,} to fit the "
-        f"chance of being wrong, and {tested:,} others to test the threshold."
+        f"This gate keeps {percent(n_kept / n_tested)}% of the answers, and hands the rest to a "
+        f"person. With {percent_with_symbol(level)} confidence, at most "
+        f"{percent_with_symbol(risk)} of the answers that it keeps are wrong."
     )
-    # The chance is NaN for an answer that is unfinished or lacks a score. It is never kept.
-    if deferred := int(np.isnan(calibration.chance).sum()):
-        yield f"{deferred:,} of those {tested:,} were handed over as unfinished or lacking a score."
+    yield (
+        f"In the test it kept {n_kept:,} of {n_tested:,} answers, and {n_errors:,} of those were "
+        f"wrong ({percent(n_errors / n_kept)}%). Of all {n_tested:,}, "
+        f"{percent(calibration.wrong.mean())}% were wrong or unfinished."
+    )
+
+
+def _data_sentences(calibration: Calibration) -> Iterator[str]:
+    """Say how many questions the fit and the test used, and how many no threshold could keep."""
+    n_fitted = calibration.fitted_on
+    n_tested = len(calibration.wrong)
+    yield (
+        f"It was made from {counted(n_fitted + n_tested, 'labelled item')}: {n_fitted:,} to fit "
+        f"the chance of being wrong, and {n_tested:,} others to test the threshold."
+    )
+    n_always_deferred = int(np.isnan(calibration.chance).sum())
+    if n_always_deferred:
+        yield (
+            f"{n_always_deferred:,} of those {n_tested:,} could not be kept by any threshold, "
+            "because the answer was unfinished or a score was missing."
+        )
+
+
+def _advise_how_to_pass(calibration: Calibration, risk: float, level: float) -> str:
+    """Say how many labels would let a threshold pass, or that more labels are unlikely to help."""
+    n_labelled = len(calibration.wrong) + calibration.fitted_on
+    candidates = _candidates_with_reliable_rate(calibration)
+    if not candidates:
+        return _advise_for_best_case(n_labelled, risk, level)
+
+    labels_to_pass: dict[_Candidate, float] = {}
+    for candidate in candidates:
+        n_kept_to_pass = kept_needed(candidate.error_rate, risk, level)
+        if n_kept_to_pass:  # None if no realistic number is enough.
+            # Keeping twice as many answers takes twice as many labels.
+            labels_to_pass[candidate] = n_kept_to_pass * n_labelled / candidate.n_kept
+    if not labels_to_pass:
+        lowest_rate = min(candidate.error_rate for candidate in candidates)
+        return (
+            "The model or its scores are too weak for this risk: at the best threshold, "
+            f"{percent(lowest_rate)}% of the kept answers were wrong. More labels "
+            "are unlikely to help. You need a --risk well above this rate, a better model or "
+            "better scores."
+        )
+
+    cheapest = min(labels_to_pass, key=lambda candidate: labels_to_pass[candidate])
+    # The estimate is rough, and can even be below `n_labelled`, which has just proved too few. So
+    # advise at least twice as many labels as the user has.
+    n_advised = max(math.ceil(labels_to_pass[cheapest]), 2 * n_labelled)
+    return (
+        f"There are too few labels. One threshold kept {cheapest.n_kept:,} answers with "
+        f"{percent(cheapest.error_rate)}% wrong. If that rate holds, about {n_advised:,} "
+        "labelled items would be enough to pass the test. Or raise --risk."
+    )
+
+
+def _candidates_with_reliable_rate(calibration: Calibration) -> list[_Candidate]:
+    """Measure each candidate threshold that keeps at least `_MIN_KEPT_FOR_RATE` answers."""
+    candidate_thresholds = calibration.thresholds
+    kept_counts, error_counts = kept_and_errors(
+        calibration.wrong, calibration.chance, candidate_thresholds
+    )
+    return [
+        _Candidate(n_kept, error_rate=n_errors / n_kept)
+        for n_kept, n_errors in zip(kept_counts, error_counts, strict=True)
+        if n_kept >= _MIN_KEPT_FOR_RATE
+    ]
+
+
+def _advise_for_best_case(n_labelled: int, risk: float, level: float) -> str:
+    """Say how many labels are needed even if every tested answer is kept and right."""
+    # The searches share the significance level equally (a Bonferroni correction).
+    alpha = (1 - level) / _N_SEARCHES
+    # With n kept answers and no error, the p-value is (1 - risk)^n. Solve p-value <= alpha for n.
+    fewest_kept = math.ceil(math.log(alpha) / math.log(1 - risk))
+    # The questions are split into `PARTS` equal parts, and the test gets all parts but one.
+    fewest_labels = math.ceil(fewest_kept * PARTS / (PARTS - 1))
+    n_advised = max(fewest_labels, n_labelled + 1)  # `n_labelled` has just proved too few.
+    return (
+        "There are too few labels. Even if no kept answer is wrong, the test needs "
+        f"{fewest_kept:,} kept answers, and so at least {n_advised:,} labelled items. Most "
+        "models need several times that."
+    )
 
 
 def counting_sentences(cells: list[ScoredCell]) -> Iterator[str]:
-    """Say how answers without a verdict were counted."""
-    # `unsampled` marks the answers outside the labelled sample.
-    if any(cell.unsampled.any() for cell in cells):
+    """Say if the gate uses only a sample of the answers, and how it counts the undecided ones."""
+    has_answers_outside_sample = any(cell.unsampled.any() for cell in cells)
+    if has_answers_outside_sample:
         yield (
             "Not all answers have a label. The labelled ones are taken as a fair sample. Failed "
             "answers, such as truncated ones, need no label, and are sampled at the same rate."
         )
         if len({cell.task for cell in cells}) > 1:
             yield "The same fraction of every task is used, so that the mix of tasks is unchanged."
-    if undecided := sum(int(cell.undecided.sum()) for cell in cells):
+    n_undecided = sum(int(cell.undecided.sum()) for cell in cells)
+    if n_undecided:
         yield (
-            f"The rule could not decide {counted(undecided, 'answer')}, which count as wrong. With "
-            "verdicts on those from the judge or from labels, the gate may keep more."
+            f"The rule could not decide {counted(n_undecided, 'answer')}. Such answers count as "
+            "wrong. With verdicts on those from the judge or from labels, the gate may keep more."
         )
-
-
-def _what_is_needed(calibration: Calibration, risk: float, level: float) -> str:
-    """Say what a gate that keeps nothing would need: more labels, or a better model."""
-    # Both arrays have one count for each candidate threshold.
-    kept, errors = kept_and_errors(calibration.wrong, calibration.chance, calibration.thresholds)
-    labelled = len(calibration.wrong) + calibration.fitted_on
-    usable_indices = np.flatnonzero(kept >= _MIN_KEPT_FOR_RATE)
-    if not len(usable_indices):
-        # No error rate is reliable, so advise the fewest labels that could pass in the best case.
-        # The test searches the thresholds twice, from two different starting points. Each search
-        # gets half of the significance level (a Bonferroni correction).
-        alpha = (1 - level) / 2
-        # With n kept answers and no error, the p-value is (1 - risk)^n. It must be at most alpha.
-        fewest_kept = math.ceil(math.log(alpha) / math.log(1 - risk))
-        # The questions are split into `PARTS` equal parts, and the test gets all parts but one.
-        fewest_labels = math.ceil(fewest_kept * PARTS / (PARTS - 1))
-        fewest_labels = max(fewest_labels, labelled + 1)  # Always advise more than the user has.
-        return (
-            "There are too few labels. Even with no error among them, the test needs "
-            f"{fewest_kept:,} kept answers, and so at least {fewest_labels:,} labelled items. Most "
-            "models need several times that."
-        )
-    error_rates = {index: errors[index] / kept[index] for index in usable_indices}
-    labels_needed = {}  # For each threshold's index, about how many labels it needs to pass.
-    for index, rate in error_rates.items():
-        # The number of kept answers with which this error rate would pass the test. It is None if
-        # no realistic number is enough.
-        if needed := kept_needed(rate, risk, level):
-            # The kept answers grow in proportion to the labels, so twice as many kept answers take
-            # twice as many labels.
-            labels_needed[index] = needed * labelled / kept[index]
-    if not labels_needed:
-        return (
-            "The model or its scores are too weak for this risk: at the best threshold, "
-            f"{percent(min(error_rates.values()))}% of the kept answers were wrong. More labels "
-            "are unlikely to help. You need a --risk well above this rate, a better model or "
-            "better scores."
-        )
-    best = min(labels_needed, key=lambda index: labels_needed[index])
-    # The estimate is rough, and can even be below `labelled`, which has just proved too few. So
-    # advise at least twice as many labels as the user has.
-    labels_advised = max(math.ceil(labels_needed[best]), 2 * labelled)
-    return (
-        f"There are too few labels. One threshold kept {kept[best]:,} answers with "
-        f"{percent(error_rates[best])}% wrong. If that rate holds, about {labels_advised:,} "
-        "labelled items would be enough to pass the test. Or raise --risk."
-    )
 
 
 def condition_sentences(conditions: GateConditions) -> Iterator[str]:
     """Say for which model, questions and wording the gate's risk is valid."""
-    # The field `labels` is a phrase that says how the answers were graded, such as "careful".
-    graded_by = _spell_out_grading(conditions.labels)
     yield (
         f"The gate is valid for {conditions.model} under the same settings, on questions like the "
-        f"labelled ones. It is only as good as the grading of their answers (by {graded_by})."
+        "labelled ones. The gate is only as good as the grading of the labelled answers "
+        f"({_how_graded(conditions)})."
     )
     if len(conditions.tasks) > 1:
         yield "The risk applies to all the tasks together. A single task can exceed it."
@@ -143,11 +180,16 @@ def condition_sentences(conditions: GateConditions) -> Iterator[str]:
         yield "The gate stores no prompt template. Use the same one as for the labelled questions."
 
 
-def _spell_out_grading(grading: str) -> str:
-    """Reword a gate's stored description of its grading, so that it can follow "graded by".
+def _how_graded(conditions: GateConditions) -> str:
+    """Turn a gate's stored description of its grading into a phrase for the user.
 
-    "labels, and else careful" becomes "your labels where there are any, and otherwise by careful".
-    A rule's name alone, such as "careful", is unchanged.
+    With the grading rule `paper`, for example:
+
+    - "paper" becomes "by paper".
+    - "labels, and else paper" becomes "by your labels where there are any, and otherwise by paper".
     """
-    stored_phrase = f"{LABELS}, and else "
-    return grading.replace(stored_phrase, "your labels where there are any, and otherwise by ")
+    stored_description = conditions.labels
+    spelled_out = stored_description.replace(
+        f"{LABELS}, and else ", "your labels where there are any, and otherwise by "
+    )
+    return f"by {spelled_out}"

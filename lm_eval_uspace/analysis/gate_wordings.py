@@ -1,11 +1,11 @@
 """Put a new question into a gate's wording, and check whether a prompt is in that wording.
 
-A wording is a prompt template, such as "Answer briefly: {question}". A gate's threshold is
-chosen on labelled answers, and is valid only for new questions that are asked in the same way. The
-gate therefore stores the wordings of the labelled questions, each with its kind: `short`, `math` or
-`choice`. A wording has the field {context} if its questions came with a passage.
+A gate's threshold is chosen on labelled answers, and is valid only for new questions that are asked
+in the same way. The gate therefore stores the wordings of the labelled questions.
 
-`Gate.prompt` calls `worded_prompt`, and `GateConditions` calls `has_wording`.
+A wording is a prompt template, such as "Answer briefly: {question}". A name in braces is a *field*.
+The *standard* fields are {question}, {options}, {context} for a passage, and {about} for a subject.
+Any other field, such as {title}, is a placed column.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -30,51 +30,50 @@ from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import join_with_and
 
-Wordings = Sequence[Sequence[str]]
-"""Pairs of a kind of question and a wording."""
+KindsAndWordings = Sequence[Sequence[str]]
+"""A gate's (kind, wording) pairs, such as [("short", "Answer briefly: {question}")]."""
 
-# Our own wordings. Each has a second form, with the field {context} for a passage.
-_WITHOUT_PASSAGES = (*WORDINGS.values(), YES_NO_WORDING, UNANSWERABLE_WORDING)
-_DEFAULT_WORDINGS = (*_WITHOUT_PASSAGES, *map(with_passage_field, _WITHOUT_PASSAGES))
+# The instructions that our tasks add if the user gives no wording, each without and with {context}.
+_DEFAULTS_WITHOUT_CONTEXT = (*WORDINGS.values(), YES_NO_WORDING, UNANSWERABLE_WORDING)
+_DEFAULTS_WITH_CONTEXT = tuple(map(with_passage_field, _DEFAULTS_WITHOUT_CONTEXT))
+_DEFAULT_WORDINGS = (*_DEFAULTS_WITHOUT_CONTEXT, *_DEFAULTS_WITH_CONTEXT)
 
-# Two further values of the argument `kind`. Both mean a short question, and say what it asks for:
-# yes or no, or an answer in one brief sentence.
-_SHORT_FORMS = ("yes_no", "sentence")
+# The two subkinds of a short question: one that asks for yes or no, and any other ("sentence").
+_SHORT_SUBKINDS = ("yes_no", "sentence")
 
 
 def has_wording(item: Item, wordings: Collection[str]) -> bool:
     """Return whether an item's prompt is in one of these wordings."""
-    if item.question == item.prompt:
-        # An item that is made from a chat request, for example, has the whole prompt as its
-        # `question`. Any wording is then already part of that text, and must be guessed.
-        return _guess_wording(item.prompt, wordings) in wordings
-
-    for wording in wordings:
-        # An item with a passage cannot have been asked in a wording that has no place for one.
-        if item.context and "{context}" not in wording:
-            continue
-        if wording in _DEFAULT_WORDINGS:
-            # A default wording may have the field {about} for a subject, which items do not store.
-            # The prompt then cannot be rebuilt, so only the wording's fixed text is compared.
-            is_match = fits_wording(item.prompt, wording)
-        else:
-            is_match = with_wording(item, wording).prompt == item.prompt
-        if is_match:
-            return True
-    return False
+    # An item that is made from a chat request, for example, has the whole prompt as its `question`.
+    knows_only_prompt = item.question == item.prompt
+    if knows_only_prompt:
+        # The defaults compete with `wordings`. Otherwise "{question}", which fits every prompt,
+        # would be accepted for a prompt that is really in a default wording.
+        likeliest = _guess_wording(item.prompt, candidates=(*wordings, *_DEFAULT_WORDINGS))
+        return likeliest in wordings
+    return any(_produces_prompt(wording, item) for wording in wordings)
 
 
-def _guess_wording(prompt: str, wordings: Collection[str]) -> str | None:
-    """Return the longest, and so the most specific, wording that fits the prompt, if any."""
-    # The default wordings are tried too. Otherwise "{question}", which fits every prompt, would be
-    # chosen for a prompt that is really in a default wording.
-    known = (*wordings, *_DEFAULT_WORDINGS)
-    fitting = [wording for wording in known if fits_wording(prompt, wording)]
-    return max(fitting, key=len, default=None)
+def _guess_wording(prompt: str, candidates: Sequence[str]) -> str | None:
+    """Return the longest, and so the most specific, candidate that could have given the prompt."""
+    possible = [wording for wording in candidates if fits_wording(prompt, wording)]
+    return max(possible, key=len, default=None)
+
+
+def _produces_prompt(wording: str, item: Item) -> bool:
+    """Return whether filling in the wording from the item gives the item's prompt."""
+    if item.context and "{context}" not in wording:
+        return False
+    if wording in _DEFAULT_WORDINGS:
+        # Items do not store their subject, so the default multiple-choice prompt cannot be rebuilt.
+        # For all defaults, we therefore compare only the text outside the fields.
+        return fits_wording(item.prompt, wording)
+    rebuilt_prompt = with_wording(item, wording).prompt
+    return rebuilt_prompt == item.prompt
 
 
 def worded_prompt(
-    wordings: Wordings,
+    wordings: KindsAndWordings,
     question: str | Sequence[Json],
     *,
     options: Sequence[str],
@@ -84,139 +83,176 @@ def worded_prompt(
     columns: Mapping[str, object],
     is_imported: bool,
 ) -> str | list[Json]:
-    """Return the prompt for a question, or the messages for a conversation.
+    """Put a question into the one wording that suits it. This implements `Gate.prompt`.
 
     Args:
-        wordings: The gate's wordings. The other arguments must narrow them down to exactly one.
+        wordings: The gate's (kind, wording) pairs.
         question: The question's text, or chat messages of which the last has the role "user".
         options: The options of a multiple-choice question, or empty.
         subject: The subject that a multiple-choice prompt names, or "".
-        kind: "short", "math", "choice", one of `_SHORT_FORMS`, or "" to infer the kind.
-        context: The passage, or several passages. See `_by_passage` for None and empty values.
+        kind: "short", "math" or "choice", or "" to infer the kind. In place of "short", the subkind
+            "yes_no" says that the question asks for yes or no, and "sentence" that it does not.
+        context: The passage, or several passages. An empty text or list says that this question has
+            no passage. None says the same, but is an error if the gate expects a passage.
         columns: The values of the placed columns, such as {"title": "Dune"} for {title}.
-        is_imported: Whether the wordings may have been inferred from imported prompts. If so, every
-            placed column is optional.
-    """
-    messages: list[Json] = []
-    if isinstance(question, str):
-        text = question
-    else:
-        messages = [dict(message) for message in question]  # Copied, since the last one is edited.
-        if not _ends_with_user(messages):
-            raise UspaceError(
-                "Pass the question as a text, or as messages that end with the user's."
-            )
-        text = messages[-1]["content"]
+        is_imported: Whether the gate was made from imported answers. Their prompts may contain text
+            such as "{title}" that only looks like a field. So a placed column is then optional, and
+            stays in the prompt as written if it gets no value.
 
-    candidates = _of_kind(wordings, kind, options)
-    candidates = _by_passage(candidates, context)
-    candidates = _by_question_form(candidates, text, kind, is_conversation=bool(messages))
+    Returns:
+        The prompt. For chat messages, a copy of them in which the last one holds the prompt.
+    """
+    is_conversation = not isinstance(question, str)
+    if isinstance(question, str):
+        question_text = question
+    else:
+        messages = _checked_copy(question)
+        question_text = messages[-1]["content"]
+
+    candidates = _select_by_kind(wordings, kind, options)
+    candidates = _select_by_passage(candidates, context)
+    candidates = _select_by_instruction(
+        candidates, question_text, kind, is_conversation=is_conversation
+    )
     if len(candidates) != 1:  # For example, a short and a math wording remain if `kind` is "".
-        raise _kind_mismatch_error(wordings)
+        raise _no_single_wording_error(wordings)
     (wording,) = candidates
 
+    # `field_name` normalises a column's name: "Product name" fills the field {product_name}.
     text_by_field = {field_name(column): str(value).strip() for column, value in columns.items()}
-    # We fill the `STANDARD_FIELDS`, such as {question}. The caller fills the rest, such as {title}.
-    column_fields = set(field_names(wording)).difference(STANDARD_FIELDS)
-    # An imported prompt may contain the literal text "{title}", which only looks like a field. If
-    # the caller gives no value for it, it stays in the prompt as written.
-    required_fields = set() if is_imported else column_fields
-    missing_fields = required_fields.difference(text_by_field)
-    unknown_fields = set(text_by_field).difference(column_fields)
-    if missing_fields or unknown_fields:
-        if not column_fields:
-            given = join_with_and([f"{name}=" for name in columns])
-            raise UspaceError(f"This gate's prompt template has no extra columns. Remove {given}.")
-        wanted = join_with_and([f"{name}=" for name in sorted(column_fields)])
+    _check_columns(wording, columns, are_optional=is_imported)
+    passage = _passage_text(context)
+    prompt = fill_wording(
+        wording, question_text, options, subject, context=passage, columns=text_by_field
+    )
+    if is_conversation:
+        messages[-1]["content"] = prompt
+        return messages
+    return prompt
+
+
+def _checked_copy(messages: Sequence[Json]) -> list[Json]:
+    """Copy chat messages. Raise an error unless the last one is a text from the user."""
+    copies = [dict(message) for message in messages]
+    last = copies[-1] if copies else {}
+    if last.get("role") != "user" or not isinstance(last.get("content"), str):
         raise UspaceError(
-            f"This gate's prompt template needs {wanted}. Pass exactly these columns."
+            "Pass the question as a text, or as messages that end with a text from the user."
         )
-
-    passage = read_passage(context if isinstance(context, str) else list(context or ()))
-    prompt = fill_wording(wording, text, options, subject, context=passage, columns=text_by_field)
-    if not messages:
-        return prompt
-    messages[-1]["content"] = prompt
-    return messages
+    return copies
 
 
-def _ends_with_user(messages: list[Json]) -> bool:
-    if not messages:
-        return False
-    return messages[-1].get("role") == "user" and isinstance(messages[-1].get("content"), str)
+def _select_by_kind(pairs: KindsAndWordings, kind: str, options: Sequence[str]) -> set[str]:
+    """Return the wordings of the given kind or, if `kind` is "", of the kinds that `options` imply.
 
-
-def _of_kind(wordings: Wordings, kind: str, options: Sequence[str]) -> set[str]:
-    """Return the wordings of the kind that the caller names, or else that the options imply."""
-    if kind in _SHORT_FORMS:
+    Raises:
+        UspaceError: If there is no such wording, or if `options` are malformed or missing.
+    """
+    if kind in _SHORT_SUBKINDS:
         kinds = ["short"]
     elif kind:
         kinds = [kind]
+    elif len(options) > 0:
+        kinds = ["choice"]
     else:
-        kinds = ["choice"] if len(options) > 0 else ["short", "math"]
-    candidates = {wording for its_kind, wording in wordings if its_kind in kinds}
-    options_are_one_text = isinstance(options, str)  # Each character would become an option.
-    lacks_options = kind == "choice" and len(options) == 0
-    if not candidates or options_are_one_text or lacks_options:
-        raise _kind_mismatch_error(wordings)
+        kinds = ["short", "math"]
+    candidates = {wording for wording_kind, wording in pairs if wording_kind in kinds}
+
+    # A string passed in place of a list would make an option of each character.
+    options_are_malformed = isinstance(options, str)
+    options_are_missing = kind == "choice" and len(options) == 0
+    if not candidates or options_are_malformed or options_are_missing:
+        raise _no_single_wording_error(pairs)
     return candidates
 
 
-def _by_passage(candidates: set[str], context: str | Sequence[str] | None) -> set[str]:
-    """Keep the wordings with {context} if a passage is given, and otherwise those without it.
+def _select_by_passage(candidates: set[str], context: str | Sequence[str] | None) -> set[str]:
+    """Return the candidates that suit a question with, or without, a passage.
 
-    If all wordings have that field, `context=None` is an error, since the caller forgot the
-    passage. An empty text or list is accepted: it means that this question has no passage.
+    Raises:
+        UspaceError: If no candidate takes the given passage, or if the caller forgot the passage.
     """
-    with_passage = {wording for wording in candidates if "{context}" in wording}
-    if context and not with_passage:
-        raise UspaceError("This gate was made for questions without a passage. Remove context=.")
+    taking_passage = {wording for wording in candidates if "{context}" in wording}
+    taking_none = candidates - taking_passage
     if context:
-        return with_passage
-    without_passage = candidates - with_passage
-    if without_passage:
-        return without_passage
+        if not taking_passage:
+            raise UspaceError(
+                "This gate was made for questions without a passage. Remove context=."
+            )
+        return taking_passage
+    if taking_none:
+        return taking_none
     if context is None:
         raise UspaceError("This gate was made for questions about a passage. Pass it as context=.")
-    return candidates
+    return taking_passage  # The caller gave an empty passage on purpose.
 
 
-def _by_question_form(
-    candidates: set[str], question: str, kind: str, *, is_conversation: bool
+def _select_by_instruction(
+    candidates: set[str], question_text: str, kind: str, *, is_conversation: bool
 ) -> set[str]:
-    """Sort the wordings into three groups, and return the group that suits the question.
+    """Split the candidates by their instruction, and return the group that suits the question best.
 
-    The bare wording is just "{question}", and is meant for a conversation's last turn. The
-    yes-or-no wording is meant for yes-or-no questions. All other wordings are general.
+    A *bare* wording adds no instruction. A *yes-no* wording tells the model to answer yes or no.
+    All other wordings are *general*.
     """
     bare = candidates & {BARE_WORDING, with_passage_field(BARE_WORDING)}
     yes_no = candidates & {YES_NO_WORDING, with_passage_field(YES_NO_WORDING)}
     general = candidates - bare - yes_no
 
-    if general and kind == "sentence":
+    # A subkind that the caller names takes precedence over any guess.
+    if kind == "sentence" and general:
         return general
-    # By default, a task sends a conversation unchanged, even if it ends with a yes-or-no question.
-    # The gate does the same, unless the caller asks for the yes-or-no wording.
-    if bare and is_conversation and kind != "yes_no":
+    if kind == "yes_no":
+        return yes_no or general or bare
+    # By default our tasks add no instruction to a conversation, so neither does the gate.
+    if is_conversation and bare:
         return bare
-    if yes_no and _asks_for_yes_or_no(question, kind):
+    if kind != "sentence" and yes_no and _seems_to_ask_yes_or_no(question_text):
         return yes_no
-    return general or yes_no or bare  # The first group that is not empty.
+    # A gate may have no general wording. It is still valid only for the wordings that it has.
+    return general or yes_no or bare
 
 
-def _asks_for_yes_or_no(question: str, kind: str) -> bool:
-    """Return whether a question asks for yes or no. This is guessed unless `kind` states it."""
-    if kind in _SHORT_FORMS:
-        return kind == "yes_no"
-    # "Is it Sydney or Canberra?" begins like a yes-or-no question, but the "or" offers a choice.
-    return is_yes_no_question(question) and " or " not in question
+def _seems_to_ask_yes_or_no(question_text: str) -> bool:
+    # `is_yes_no_question` goes by the phrasing, and so also accepts "Is it Sydney or Canberra?".
+    offers_alternatives = " or " in question_text
+    return is_yes_no_question(question_text) and not offers_alternatives
 
 
-def _kind_mismatch_error(wordings: Wordings) -> UspaceError:
-    """Return the error for a `kind` or `options` that do not select one of the gate's wordings."""
-    kinds = join_with_and(dict.fromkeys(kind for kind, _ in wordings))
+def _check_columns(wording: str, given_columns: Collection[str], *, are_optional: bool) -> None:
+    """Raise an error if a given column is not in the wording, or if a required one is not given."""
+    given_fields = {field_name(column) for column in given_columns}
+    placed_fields = set(field_names(wording)).difference(STANDARD_FIELDS)
+    required_fields = set() if are_optional else placed_fields
+    if required_fields <= given_fields <= placed_fields:
+        return
+    if placed_fields:
+        wanted = _as_keyword_arguments(sorted(placed_fields))
+        raise UspaceError(
+            f"This gate's prompt template needs {wanted}. Pass exactly these columns."
+        )
+    unwanted = _as_keyword_arguments(given_columns)
+    raise UspaceError(f"This gate's prompt template has no extra columns. Remove {unwanted}.")
+
+
+def _as_keyword_arguments(names: Collection[str]) -> str:
+    """List columns in the way that `Gate.prompt` takes them, as in "author= and title="."""
+    return join_with_and([f"{name}=" for name in names])
+
+
+def _passage_text(context: str | Sequence[str] | None) -> str:
+    """Turn one passage, several or none into one text, as is done for a file of questions."""
+    if isinstance(context, str):
+        return read_passage(context)
+    passages = list(context or ())
+    return read_passage(passages)
+
+
+def _no_single_wording_error(pairs: KindsAndWordings) -> UspaceError:
+    """Return the error for a `kind` and `options` that do not select exactly one wording."""
+    distinct_kinds = dict.fromkeys(kind for kind, _ in pairs)
     return UspaceError(
-        f"This gate was made for {kinds} questions. "
+        f"This gate was made for {join_with_and(distinct_kinds)} questions. "
         "Pass a list of options only for multiple choice. "
         'For any other question, you may need to pass kind="math" or kind="short".'
     )

@@ -1,7 +1,10 @@
-"""A server's traits (which request fields it supports), and the fields to send it as a result.
+"""Record what a server supports (its *traits*), and build requests that suit it.
 
-`ServerProbe` finds the traits by sending trial requests, and a run's manifest stores them. They are
-used to make the server sample as the run's settings say, as far as the server allows.
+`ServerProbe` finds the traits by sending trial requests, and a run's manifest stores the result.
+
+A *field* is an entry in a request's JSON body, such as `temperature`. A server fills in its own
+default for a field that is left out. To turn a sampling option off, we therefore send its *neutral*
+value, such as a penalty of 0.
 """
 
 from dataclasses import dataclass, field
@@ -13,9 +16,11 @@ from lm_eval_uspace.store.schema import diff
 from lm_eval_uspace.store.settings import GenerationSettings, Sampling
 from lm_eval_uspace.utils.files import Json
 
+# The ways in which different servers turn a model's thinking on and off, called *switches*.
+# `THINKING_SWITCHES[switch_name][True]` has the fields for on, and `[False]` has those for off.
 THINKING_SWITCHES: dict[str, dict[bool, Json]] = {
-    # Chat templates differ in which of these two names they read, so both are sent.
     "template": {
+        # Some chat templates read `enable_thinking` and others read `thinking`, so both are sent.
         True: {"chat_template_kwargs": {"enable_thinking": True, "thinking": True}},
         False: {"chat_template_kwargs": {"enable_thinking": False, "thinking": False}},
     },
@@ -25,112 +30,118 @@ THINKING_SWITCHES: dict[str, dict[bool, Json]] = {
         False: {"thinking": {"type": "disabled"}},
     },
 }
-"""The *switches* by which different servers turn a model's thinking on and off.
 
-Each switch has the request fields for on (True) and for off (False).
-"""
+# These fields make a server such as vLLM continue the last assistant message, not start a new one.
 CONTINUE_MESSAGE_FIELDS: Json = {"continue_final_message": True, "add_generation_prompt": False}
-"""The fields that make a server such as vLLM continue the last assistant message."""
-# The options that keep the unlikely tokens from being sampled.
+
+# The sampling options that keep unlikely tokens from being sampled.
 _CUT_OFFS = ("top_p", "top_k", "min_p")
 _PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
 
 
 @dataclass(frozen=True)
 class ServerTraits:
-    """What probing found out about a server. Manifests store these fields under these names."""
+    """What probing found out about a server. The attributes' names are keys in stored manifests."""
 
     thinks: bool = False
     """Whether the server's model thinks before it answers."""
     budget_field: str = "max_tokens"
-    """The name of the request field for the budget."""
+    """The name of the field for the budget."""
     neutral: Json | None = None
-    """Request fields that turn unwanted sampling options off, such as `{"presence_penalty": 0}`.
+    """The neutral values that the server accepts, by field, such as `{"presence_penalty": 0}`.
 
-    Only the fields that the server accepts are included. None if the server has not been probed.
+    They turn off top-k, min-p and the penalties. None if no trial request was sent or accepted.
     """
     refused: list[str] = field(default_factory=list)
-    """The request fields that the server rejects with an error."""
+    """The names of the fields that the server refuses with an error."""
     ignored: list[str] = field(default_factory=list)
-    """The request fields that the server accepts, but does not apply."""
+    """The names of the fields that the server accepts, but does not apply."""
     switch: str | None = None
-    """The key in `THINKING_SWITCHES` of the switch that works on this server.
+    """The name of the switch to use, which is a key of `THINKING_SWITCHES`.
 
-    None if no switch works, or if the user did not ask to turn the thinking on or off.
+    None if the probe found no switch, or did not look for one because the user left the thinking at
+    the server's default.
     """
     why_no_logprobs: str | None = None
     """Why the server's log-probabilities are missing or incomplete. None if they are complete."""
     max_top_logprobs: int | None = None
-    """The server's limit on `top_logprobs`. It is set only if the run asks for more than that."""
+    """The most alternatives that the server lists for a token, in the field `top_logprobs`.
+
+    None unless this limit is lower than the number that the run asks for.
+    """
 
     @property
     def was_probed(self) -> bool:
-        """Whether probing worked. False if the server refused all probes, or none were sent."""
+        """Whether the server was probed successfully, so that its accepted fields are known."""
         return self.neutral is not None
 
-    def request_fields(self, thinking: bool | None) -> Json | None:
-        """Return the value for a new run's setting `GenerationSettings.request_fields`.
-
-        It holds the `neutral` fields and the thinking switch, or is None for an unprobed server.
-        """
-        if self.neutral is None:
-            return None
-        return self.neutral | self.switch_fields(thinking)
-
-    def switch_fields(self, thinking: bool | None) -> Json:
-        """Return the fields that turn the thinking on or off, or {} if there is no `switch`.
-
-        `thinking` is None if the user asked for neither, and then `switch` is None too.
-        """
-        return THINKING_SWITCHES[self.switch][bool(thinking)] if self.switch else {}
-
-    def servers_own(self, sampling: Sampling) -> list[str] | None:
-        """Return the value for a new run's setting `GenerationSettings.servers_own`.
-
-        It lists the sampling options that keep the *server's own* value, because the server refuses
-        or ignores ours. A greedy run's cut-offs are not listed. An empty list becomes None.
-        """
-        uncontrolled = set(self.refused) | set(self.ignored)
-        # The repetition penalty is sent under two names: `repetition_penalty`, and llama.cpp's
-        # `repeat_penalty`. It is uncontrolled only if both names are.
-        both_names_uncontrolled = {"repetition_penalty", "repeat_penalty"} <= uncontrolled
-        if not both_names_uncontrolled:
-            uncontrolled.discard("repetition_penalty")
-        is_greedy = not sampling.temperature and "temperature" not in uncontrolled
-        if is_greedy:
-            uncontrolled -= set(_CUT_OFFS)  # No cut-off changes the likeliest token.
-        names = [name for name in ("temperature", *_CUT_OFFS, *_PENALTIES) if name in uncontrolled]
-        return names or None
-
-    def fields(self, generation: GenerationSettings, budget: int, more: Json) -> Json:
-        """Build the fields of one request, from a run's stored settings and a budget.
-
-        Fields that the server refuses are left out.
+    def fields(self, generation: GenerationSettings, budget: int, overrides: Json) -> Json:
+        """Build the fields of one request, restricted to what the server accepts.
 
         Args:
             generation: The run's settings for generating.
             budget: The most tokens to generate.
-            more: Further request fields, which override all the others.
+            overrides: Further fields. They are merged last, by `merged_fields`.
         """
         neutral_and_switch = generation.request_fields or {}
-        sampling = {"temperature": generation.temperature, "top_p": generation.top_p}
-        if generation.top_k:  # 0 means that the option is off.
-            sampling["top_k"] = generation.top_k
-        merged = merged_fields({self.budget_field: budget}, neutral_and_switch, sampling, more)
-        return self.restrict_to_accepted(merged)
+        sampling_fields = {"temperature": generation.temperature, "top_p": generation.top_p}
+        if generation.top_k:  # 0 means off, which the neutral value of `top_k` already says.
+            sampling_fields["top_k"] = generation.top_k
+        budget_fields = {self.budget_field: budget}
+        wanted = merged_fields(budget_fields, neutral_and_switch, sampling_fields, overrides)
+        return self.restrict_to_accepted(wanted)
 
-    def restrict_to_accepted(self, fields: Json) -> Json:
+    def restrict_to_accepted(self, wanted: Json) -> Json:
         """Drop the fields that the server refuses, and cap `top_logprobs` at the server's limit."""
-        accepted = {name: value for name, value in fields.items() if name not in self.refused}
+        accepted = {name: value for name, value in wanted.items() if name not in self.refused}
         if self.max_top_logprobs and "top_logprobs" in accepted:
             accepted["top_logprobs"] = min(accepted["top_logprobs"], self.max_top_logprobs)
         return accepted
 
+    def switch_fields(self, thinking: bool | None) -> Json:
+        """Return the fields that turn the thinking on or off, or {} if there is no `switch`.
+
+        If there is a switch, `thinking` should be True or False.
+        """
+        if not self.switch:
+            return {}
+        return THINKING_SWITCHES[self.switch][bool(thinking)]
+
+    # The next two methods are named after the attributes of `GenerationSettings` in which a new run
+    # stores their results.
+
+    def request_fields(self, thinking: bool | None) -> Json | None:
+        """Return the neutral values and the switch's fields, or None unless `was_probed`."""
+        if self.neutral is None:
+            return None
+        return self.neutral | self.switch_fields(thinking)
+
+    def servers_own(self, sampling: Sampling) -> list[str] | None:
+        """Name the sampling options for which the server uses its own value instead of ours.
+
+        Options that cannot affect the answers are left out. The result is None if no option
+        remains, as it is for a run without a server.
+        """
+        options = ["temperature", *_CUT_OFFS, *_PENALTIES]
+        is_greedy = not sampling.temperature and self._applies("temperature")  # 0 means greedy.
+        if is_greedy:
+            options = ["temperature", *_PENALTIES]  # No cut-off changes the likeliest token.
+        left_to_server = [option for option in options if not self._applies(option)]
+        return left_to_server or None
+
+    def _applies(self, option: str) -> bool:
+        """Return whether the server applies our value of a sampling option, as far as we know."""
+        field_names = {option}
+        if option == "repetition_penalty":
+            field_names.add("repeat_penalty")  # llama.cpp's name for it. Either name is enough.
+        working_names = field_names - set(self.refused) - set(self.ignored)
+        return bool(working_names)
+
 
 def merged_fields(*parts: Json) -> Json:
-    """Merge dicts of request fields. Later parts win, and a value of None is skipped.
+    """Merge dicts of fields. A later value replaces an earlier one, unless the later one is None.
 
-    The dicts under `chat_template_kwargs` are merged key by key.
+    No None is included in the result. The dicts under `chat_template_kwargs` are merged key by key.
     """
     merged: Json = {}
     for part in parts:
@@ -138,32 +149,45 @@ def merged_fields(*parts: Json) -> Json:
             if value is None:
                 continue
             if name == "chat_template_kwargs":
-                value = {**merged.get(name, {}), **(value or {})}
-            merged[name] = value
+                earlier_kwargs = merged.get(name, {})
+                later_kwargs = value or {}
+                merged[name] = {**earlier_kwargs, **later_kwargs}
+            else:
+                merged[name] = value
     return merged
 
 
-def find_run_with_reusable_traits(root: Path | None, engine: ServerSettings) -> Run | None:
-    """Return an earlier run whose stored traits can be reused, or None if there is no such run.
+def find_run_with_reusable_traits(runs_folder: Path | None, settings: ServerSettings) -> Run | None:
+    """Return an earlier run whose stored traits a new run can use, or None if there is none.
 
-    The run must have the same server options. It must also have at least one answer that can be
-    graded, since nothing else shows that its traits work.
+    The earlier run must have the same server settings. It must also have an answer that can be
+    graded, since nothing else shows that requests built from its traits succeed.
 
     Args:
-        root: The folder that holds the run folders, or None if there is no folder to search.
-        engine: The new run's setting `engine`, which holds its server options.
+        runs_folder: The folder that holds the run folders, or None if there is none to search.
+        settings: The new run's server settings, such as `model`, `thinking` and `top_logprobs`.
     """
-    if not root:
+    if not runs_folder:
         return None
-    for run in runs_in(root):
-        stored = run.settings.engine
-        if not isinstance(stored, ServerSettings):
-            continue
-        # The runs may differ in `trust_template`, which affects the replay but not the requests.
-        comparable = stored.with_changes(trust_template=engine.trust_template)
-        if diff(engine, comparable):
-            continue
-        # A trace has a `failure_status` if it holds no answer to grade.
-        if any(not trace.failure_status for trace in run.traces()):
+    for run in runs_in(runs_folder):
+        if _has_server_settings(run, settings) and _has_answer_to_grade(run):
             return run
     return None
+
+
+def _has_server_settings(run: Run, settings: ServerSettings) -> bool:
+    """Return whether a run has these server settings, ignoring `trust_template`.
+
+    That setting concerns only the replay, and changes no request.
+    """
+    source_settings = run.settings.engine
+    if not isinstance(source_settings, ServerSettings):
+        return False
+    with_same_trust = source_settings.with_changes(trust_template=settings.trust_template)
+    differences = diff(settings, with_same_trust)
+    return not differences
+
+
+def _has_answer_to_grade(run: Run) -> bool:
+    """Return whether the run has an answer that neither failed nor broke off."""
+    return any(trace.failure_status is None for trace in run.traces())
