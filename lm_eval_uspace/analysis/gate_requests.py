@@ -52,18 +52,16 @@ def run_values(settings: RunSettings, saved: RequestValues) -> dict[str, list]:
         settings: The run's settings.
         saved: The request values that were stored for the run. They override those from `settings`.
     """
-    # An imported run's `generation` does not describe its requests, since we did not send them.
-    generation = None if settings.imported_from else settings.generation
-    if generation:
-        return distinct_values([_equivalent_request(settings, generation)]) | dict(saved)
-    return _imported_system_values(settings) | dict(saved)
+    if settings.generation and not settings.imported_from:
+        values = distinct_values([_equivalent_request(settings, settings.generation)])
+    else:
+        # We sent no requests: the run was imported, or it only ranks options by likelihood.
+        values = _imported_system_values(settings)
+    return values | dict(saved)
 
 
 def _imported_system_values(settings: RunSettings) -> dict[str, list]:
-    """Return request values with only the system message that all imported requests share.
-
-    The result is empty if there is no such message, as in a run that was not imported.
-    """
+    """Return the request values for the system message that all imported requests share, or {}."""
     shared_request = settings.request
     if not shared_request or shared_request.system is None:
         return {}
@@ -251,9 +249,10 @@ def _is_text_message(message: Json) -> bool:
 
 def live_values(body: Json) -> dict[str, list]:
     """Return the request values of a live request, given its body from `read_request`."""
-    # A live request's further fields are always known. `from_body` would take them as unknown if
-    # `messages` were the only key, so a second key is added.
-    request = RequestSettings.from_body({"model": None} | body)
+    # If a body has only `messages`, `from_body` assumes that a log dropped the other fields, and
+    # leaves them unknown. A live request is always whole, so we make sure that it has `model` too.
+    whole_body = {"model": None} | body
+    request = RequestSettings.from_body(whole_body)
     values = distinct_values([request])
     # `from_body` keeps only the first system message, but a gate compares all of them.
     messages_before_question = body["messages"][:-1]

@@ -127,7 +127,7 @@ def store_labels(
 
 
 def _cells_with_generated_answers(runs: list[Run]) -> list[Cell]:
-    """Return the runs' cells, each once. A run that only ranks options by likelihood is skipped."""
+    """Return the cells, each once, of the runs that generate text rather than rank options."""
     generating_runs = [run for run in runs if not run.settings.is_option_ranking_run]
     return list(dict.fromkeys(cell for run in generating_runs for cell in run.cells()))
 
@@ -288,15 +288,15 @@ def _read_label_rows(
     path: Path, encoding: str | None, cells: list[NamedCell], report_rule: _AssumedReportRule
 ) -> dict[str, LabelRow]:
     """Read and check the file, and return the rows whose `correct` is filled in, by `label_key`."""
-    # Each tuple lists the accepted names of one required column. No column is renamed.
+    # Each tuple lists the accepted names of one required column.
     column_spec = ColumnSpec.from_mapping(required=[("id",), ("correct",)], mapped={})
     table = read_table(path, column_spec, encoding)
     has_reported = REPORTED_COLUMN in table.columns
     reported_values = table.booleans(REPORTED_COLUMN) if has_reported else [None] * len(table.rows)
     # `booleans` gives None for a blank, but would refuse the word "withdraw".
     correct_values = _with_withdrawals_blanked(table).booleans("correct")
-    # We take a column `gold` as the sign that a report wrote the file.
-    must_infer_reported = "gold" in table.columns and not has_reported
+    is_from_report = "gold" in table.columns
+    must_infer_reported = is_from_report and not has_reported
 
     merged = _MergedRows()
     for row, correct, reported in zip(table.rows, correct_values, reported_values, strict=True):

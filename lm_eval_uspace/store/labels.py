@@ -129,13 +129,16 @@ class LabelStore:
         return ids
 
     def _ids_with_same_golds(self, cell: Cell, trace: Trace) -> set[str]:
-        """Return the ids of the labels that apply to an answer through its `gold_key`."""
+        """Return the ids of the labels that apply to an answer through its `gold_key`.
+
+        A built-in task's own labels never apply in this way, but only by `label_key` or by place.
+        Such a task writes the system instruction into its prompt, where `gold_key` cannot see it,
+        so a label would otherwise still apply after the instruction was changed. A label from
+        another task does apply, since we take that task's prompt as just another wording.
+        """
         ids = set()
         for label_id in self._ids_by_gold_key.get(gold_key(cell, trace), ()):
             label = self._labels_by_id[label_id]
-            # A built-in task writes the system instruction into its prompt, where `gold_key` cannot
-            # see it. So if one such task has two prompts for a question, we assume that the
-            # instruction changed. Another task's prompt is treated as just another wording.
             is_from_same_task = any(place.task == cell.task for place in label.given_for)
             if cell.items.is_builtin and is_from_same_task:
                 continue

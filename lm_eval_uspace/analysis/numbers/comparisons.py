@@ -303,14 +303,12 @@ def _measure_together(
     ]
     # The two scores of each recheck are adjacent: first, second, first, second, and so on.
     all_values = [values for value_pair in value_pairs for values in value_pair]
-    series_by_metric = resampler.series(all_values, [metric], n_resamples)
+    results = resampler.series(all_values, [metric], n_resamples)  # [scores, 1, 1 + resamples]
     all_names = [name for recheck in rechecks for name in recheck.pair.names]
     for index, name in enumerate(all_names):
-        aligned = resampler.cell.aligned_column(name, controlled=is_controlled(metric))
-        is_weak_fit = aligned is not None
-        if is_weak_fit:  # Its interval is widened as in the comparison on the scored answers.
-            series_by_metric[index] = widened_for_weak_fit(series_by_metric[index], [metric])
-    all_series = series_by_metric[:, 0]  # 0 is the only metric.
+        if _is_weak_fit(resampler.cell, name, metric):
+            results[index] = widened_for_weak_fit(results[index], [metric])
+    all_series = results[:, 0]  # 0 is the only metric.
     differences = {}
     for index, recheck in enumerate(rechecks):
         first, second = 2 * index, 2 * index + 1
@@ -359,11 +357,23 @@ def _values_against_verdict(
     return np.where(is_compared, first, np.nan), np.where(is_compared, second, np.nan)
 
 
-def _values_to_measure(cell: ScoredCell, score: str, metric: str) -> Floats:
-    """Return a score's values or, for a weak fitted score, its values without the folds' offsets.
+def _is_weak_fit(cell: ScoredCell, score: str, metric: str) -> bool:
+    """Return whether a score is a *weak fit*: a fitted score that is not clearly above chance.
 
-    Keep this in step with `Resampler.score_series`, which makes the same choice for the comparison
+    A fitted score is cross-validated, so each fold of the questions is scored by a fit on the other
+    folds. That distorts a weak fit's metrics in two ways, and each has its correction:
+
+    - One fold's values can be higher overall than another's. So the cell has *aligned* values for
+      a weak fit, and for no other score. These have the differences between the folds subtracted.
+    - The folds depend on each other, which the bootstrap misses. So the interval is widened.
+
+    The rechecks must make the same corrections as `Resampler.score_series` does in the comparison
     on the scored answers.
     """
+    return cell.aligned_column(score, controlled=is_controlled(metric)) is not None
+
+
+def _values_to_measure(cell: ScoredCell, score: str, metric: str) -> Floats:
+    """Return the aligned values of a weak fit (see `_is_weak_fit`), or else the plain values."""
     aligned = cell.aligned_column(score, controlled=is_controlled(metric))
     return cell.scores[score] if aligned is None else aligned

@@ -140,11 +140,14 @@ def read_added_scores(
 def _refuse_name_clashes(
     part: Cell, methods: Iterable[StoredScore], existing_columns: Collection[str]
 ) -> None:
-    """Raise if an added score has the name of another in this part, or of one of our own scores."""
-    # The *automatic* scores are computed from the traces: our own, and the registered formulas.
-    # A registered formula may be added too, and then both sets of values go into one column.
-    our_score_names = set(automatic_score_names()) - user_formulas().keys()
-    taken_names = our_score_names & set(existing_columns)
+    """Raise if an added score's column name is already taken.
+
+    A name is taken by another score that was added to this part, or by a column that holds one of
+    this package's own scores. A registered formula's name is not taken: its added values and those
+    computed from the traces are meant to share a column.
+    """
+    package_score_names = set(automatic_score_names()) - user_formulas().keys()
+    taken_names = {name for name in existing_columns if name in package_score_names}
     for method in methods:
         for score_name in method.scores:
             untagged_name = safe_score_name(score_name)
@@ -158,7 +161,7 @@ def _refuse_name_clashes(
 
 def _column_name(score_name: str, method: StoredScore, ambiguous: Collection[str]) -> str:
     """Return the name of the column for a method's values of one score."""
-    untagged_name = safe_score_name(score_name)  # A reserved name such as "length" gets a suffix.
+    untagged_name = safe_score_name(score_name)  # For example, "id" becomes "id_score".
     if _is_outdated(score_name, method) or score_name in ambiguous:
         return add_tag(untagged_name, _short_hash(method))
     return untagged_name

@@ -25,8 +25,9 @@ def find_label_origins(
     are mostly right, so inherited labels go mostly to right answers. The evidence for each answer
     is whether its label is inherited, and how many other seeds gave the same answer.
     """
-    parts = {answer.cell for answer in answers}
-    other_seed_cells = {part: _cells_of_other_seeds(part) for part in parts}
+    # The answers can be spread over several run folders, each with its own `Cell` on disk.
+    stored_cells = {answer.cell for answer in answers}
+    other_seed_cells = {cell: _cells_of_other_seeds(cell) for cell in stored_cells}
     # The cell's last rows are its missing answers, whose entries stay False and 0.
     n_rows = len(answers) + n_missing
     is_inherited = np.zeros(n_rows, bool)
@@ -40,10 +41,10 @@ def find_label_origins(
     return LabelOrigins(from_other_run=is_inherited, repeats=n_repeats)
 
 
-def _cells_of_other_seeds(part: Cell) -> list[Cell]:
+def _cells_of_other_seeds(cell: Cell) -> list[Cell]:
     """Return the cells that hold the same run's answers to the same task under other seeds."""
-    cells = Cell.all_in(part.run)
-    return [cell for cell in cells if cell.task == part.task and cell.seed != part.seed]
+    run_cells = Cell.all_in(cell.run)
+    return [other for other in run_cells if other.task == cell.task and other.seed != cell.seed]
 
 
 def _count_identical_answers(trace: Trace, cells: Sequence[Cell]) -> int:

@@ -158,20 +158,25 @@ def _summary_sentence(control: Control, scopes: Sequence[Scope]) -> str:
         estimates = [control.estimate(scope, score, metric) for scope in scopes_by_score[score]]
         return median(estimate.value for estimate in estimates)
 
-    # The reader does not know the word "scope", but sees this control's table for each scope.
-    has_one_task = len({scope.task for scope in scopes}) == 1
-    scope_noun = "model" if has_one_task else "table"
     best_first = sorted(scopes_by_score, key=lambda score: -median_of(score, BALANCED_AUROC))
     clauses = []
     for score in best_first[:_MAX_SCORES_IN_SENTENCE]:
-        n_scopes = len(scopes_by_score[score])
+        scope_count = _describe_scope_count(len(scopes_by_score[score]), scopes)
         clauses.append(
             f"from {percent(median_of(score, _RAW_AUROC))} to "
             f"{percent(median_of(score, BALANCED_AUROC))} "
-            f"for {score_title(score)} ({counted(n_scopes, scope_noun)})"
+            f"for {score_title(score)} ({scope_count})"
         )
     changes = join_with_and(clauses)
     return f"Under the balanced control for {control_title}, the median AUROC goes {changes}."
+
+
+def _describe_scope_count(count: int, all_scopes: Sequence[Scope]) -> str:
+    """Return a number of scopes in the report's own words, as in "6 models" or "6 tables"."""
+    differ_only_in_model = len({scope.task for scope in all_scopes}) == 1
+    if differ_only_in_model:
+        return counted(count, "model")
+    return counted(count, "table")  # The section shows a control's table for each scope.
 
 
 def _scores_by_balanced_auroc(control: Control, scope: Scope) -> list[str]:

@@ -3,6 +3,10 @@
 `lm_eval_uspace.score` and a gate both accept such a completion in place of a trace. The completion
 is parsed exactly as during a run. A server's *response* has one *choice* for each answer that the
 request asked for, and each choice becomes a trace.
+
+An answer has *bare zeros* if all its log-probabilities are 0 and come without alternative tokens.
+Some servers send such zeros as placeholders, so they are normally discarded. They can be real in an
+answer of one or two words, such as "B", where the model may be certain of every token.
 """
 
 from collections.abc import Mapping, Sequence
@@ -62,10 +66,8 @@ def live_traces(
         response: What the server sent, as a dict or as the `openai` library's object.
         reader: Says how to split the thinking from the answer.
         stops: The stop strings at which the answer is cut.
-        trusts_zeros: Whether to keep the log-probabilities of a short answer if they are all 0 and
-            come without alternative tokens. By default they are discarded, because some servers
-            send 0 as a placeholder. Leave this False if the request set `top_logprobs`: real values
-            would then have come with alternative tokens.
+        trusts_zeros: Whether to keep the bare zeros of an answer of one or two words. Pass False if
+            the request asked for alternative tokens, since real zeros would have come with them.
     """
     if not is_completion(response):
         raise UspaceError(

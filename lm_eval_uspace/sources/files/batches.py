@@ -33,14 +33,14 @@ from lm_eval_uspace.sources.files.system_messages import (
 from lm_eval_uspace.store.request_settings import MAX_REQUEST_VALUES, RequestSettings
 from lm_eval_uspace.utils.files import Json, digest
 
-# A field with a *few* values, up to `MAX_REQUEST_VALUES`, is easily accepted as a setting. A field
-# with more values must stay within both of these limits, as ten instructions do if each was tried
-# on a hundred items. Passages are rarely shared so widely.
+# System messages or a further field's values are *widely shared* if they meet both of these limits,
+# and then count as settings. For example, ten system messages that were each sent with a hundred
+# items are instructions, since passages are rarely shared so widely.
 _MAX_WIDELY_SHARED_VALUES = 20
 _MIN_ITEMS_PER_WIDELY_SHARED_VALUE = 20
 
 _MAX_RETRIED_ITEMS = 4
-"""The most items that `_SystemMessageClassifier._classify_only_message` accepts as a retry."""
+"""The most items whose shared system message can be taken as a passage of an earlier run."""
 
 _ALL_FILES: Final = None
 """In a dict that is keyed by a request's file, the extra key for all files together."""
@@ -178,19 +178,18 @@ class _Tally:
         # An item that was sent with several values is counted once for each of them.
         an_item_has_several_values = sum(n_items_by_hash.values()) > n_items
 
-        # Having few values is not enough, since three items with a passage each have few values.
-        are_few_and_repeated = self.n_values <= MAX_REQUEST_VALUES and (
-            min_items_per_value > 1 or an_item_has_several_values
-        )
+        # A passage usually belongs to one item, and an item has only one passage.
+        are_unlike_passages = min_items_per_value > 1 or an_item_has_several_values
+        are_few = self.n_values <= MAX_REQUEST_VALUES
         are_widely_shared = (
             self.n_values <= _MAX_WIDELY_SHARED_VALUES
             and min_items_per_value >= _MIN_ITEMS_PER_WIDELY_SHARED_VALUE
         )
-        if are_few_and_repeated or are_widely_shared:
+        if (are_few and are_unlike_passages) or are_widely_shared:
             return set(n_items_by_hash)
         if an_item_has_several_values:
-            # The items may have been sent once with their passages, and once with an instruction
-            # instead. The instruction is then the value that most of the items were sent with.
+            # There are too many values for all to be settings. The items may have been sent once
+            # with their passages, and once with an instruction, which most of them then share.
             return {key for key, count in n_items_by_hash.items() if count > n_items / 2}
         return set()
 
