@@ -237,7 +237,7 @@ def _highest(estimate_by_score: dict[str, Estimate]) -> str:
 def length_sentences(scope: Scope) -> list[str]:
     """Say how much of the scores' AUROC comes from length.
 
-    The report poses this as a question, to which "That cannot be said" refers.
+    "That" in the first two sentences refers to the heading "How much of each score is length?".
     """
     if scope.lacks_many_answers:
         return [f"That cannot be said, since {describe_lacking_answers(scope.cells)}."]
@@ -245,7 +245,7 @@ def length_sentences(scope: Scope) -> list[str]:
         return ["That cannot be said, since there is no scored answer."]
     return [
         _describe_length_auroc(scope),
-        *_uninformative_score_sentences(scope),
+        *_constant_and_reversed_score_sentences(scope),
         *_ranking_sentences(scope),
     ]
 
@@ -275,7 +275,7 @@ def _describe_length_auroc(scope: Scope) -> str:
     return f"{opening} Under length control it has {format_with_interval(controlled)}{remark}."
 
 
-def _uninformative_score_sentences(scope: Scope) -> Iterator[str]:
+def _constant_and_reversed_score_sentences(scope: Scope) -> Iterator[str]:
     """Name the scores that are constant, and those whose AUROC is significantly below chance."""
     if scope.constant_scores:
         yield f"Constant, and so not ranked: {join_titles(scope.constant_scores)}."
