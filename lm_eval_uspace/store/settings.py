@@ -1,29 +1,11 @@
 """The settings of a run, which are all the values that can change a trace.
 
-`RunSettings` is the top-level pydantic model, and the other `SettingsModel` classes are its parts.
-A source builds it from its arguments and a `Setup`. Manifests store the settings, and run folders
-are named by their hash, so the fields' names and their stored form must not change.
+`RunSettings` holds them all, in groups such as `GenerationSettings`. Manifests store the settings,
+and run folders are named by their hash, so the fields' names and stored form must not change.
 
-Each field is annotated with a `Setting` (see `schema.py`), whose arguments are, in order:
-
-- `affects`: whether the field changes the generated tokens, or only their signals.
-- `name`: the name that users know, if it differs from the field's name.
-- `prominence`: when the field is named if two runs differ in it.
-  - By default, it is named in messages, and in a tag if the tag needs it to tell the runs apart.
-  - `MAIN`: it is always named in both messages and tags.
-  - `DERIVED`: it mostly follows from another field, so it is named only if nothing else differs.
-- `gate`: when a gate requires the field to be equal in a new answer and in the run that the gate
-  was made from. By default, it always does.
-  - `NEVER`: the value may differ.
-  - `WITHIN_A_SOURCE`: only if the two have the same source. Any two servers count as one source.
-  - `ACROSS_SOURCES`: only if their sources differ, as with a server and local weights.
-  - `IF_LENS_MATTERS`: only if the gate's score needs the basis, or the run was steered.
-- `is_limit`: the field only decides where an answer or its thinking ends.
-- `diffs_by_key`: the field is a dict, and messages name the key that differs.
-- `stores_default`: the field is always stored. Normally, a field at its default value is left out.
-
-A field that holds a part is annotated with `NestedSettings`. With `is_inline`, the part's fields
-are stored at the top level, and not under the field's name.
+A field's `Setting` annotation says how to treat two runs that differ in the field. For example,
+`Setting(Affects.TOKENS, name="until")` says that their tokens may differ, and that messages call
+the field "until". `schema.py` documents the other arguments.
 """
 
 from dataclasses import dataclass, field, replace
@@ -45,22 +27,29 @@ from lm_eval_uspace.store.schema import (
 )
 from lm_eval_uspace.utils.files import Json, digest
 
-# The kinds of file that answers can be imported from.
-AUTHORS_IMPORT = "traces"  # The U-Space authors' files of token ids.
+# The formats of the files that answers can be imported from.
+AUTHORS_IMPORT = "traces"  # The files of token ids that the paper's authors use.
 COMPLETION_IMPORT = "chat completions"
 LM_EVAL_LOG_IMPORT = "logged samples"  # What lm-eval's --log_samples writes.
 TEXT_IMPORT = "texts"  # A table of answers that has neither log-probabilities nor counts of tokens.
 IMPORTS_WITHOUT_TOKENS = (LM_EVAL_LOG_IMPORT, TEXT_IMPORT)
-"""Answers from these kinds of file are measured in characters, unless they are replayed."""
+"""The formats that give only an answer's text, and not its tokens or their number."""
 
-# Shorthands for two frequent annotations.
-_MAIN = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
-_DERIVED = Setting(Affects.TOKENS, prominence=Prominence.DERIVED)
+_MAIN_TOKEN_SETTING = Setting(Affects.TOKENS, prominence=Prominence.MAIN)
+"""A setting that changes the tokens. If runs differ in it, their tags always show it."""
+_DERIVED_TOKEN_SETTING = Setting(Affects.TOKENS, prominence=Prominence.DERIVED)
+"""A setting that changes the tokens, but mostly follows from another setting.
+
+If runs differ in it, messages mention it only if nothing else differs.
+"""
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How the next token is drawn. Temperature 0 is greedy, and top-k 0 is off."""
+    """How the next token is drawn, for code that needs no other part of `GenerationSettings`.
+
+    The defaults are greedy decoding, with top-p and top-k off.
+    """
 
     temperature: float = 0.0
     top_p: float = 1.0
@@ -73,21 +62,27 @@ class GenerationSettings(SettingsModel):
     The type `int | float` stops pydantic from converting 1 to 1.0, which would change the hash.
     """
 
-    temperature: Annotated[int | float, _MAIN]
+    temperature: Annotated[int | float, _MAIN_TOKEN_SETTING]
     """0 is greedy."""
-    top_p: Annotated[int | float, _MAIN]
+    top_p: Annotated[int | float, _MAIN_TOKEN_SETTING]
     """Only the likeliest tokens whose probabilities add up to this are drawn. 1 is off."""
-    top_k: Annotated[int, _MAIN]
+    top_k: Annotated[int, _MAIN_TOKEN_SETTING]
     """Only this many of the likeliest tokens are drawn. 0 is off."""
     budgets: Annotated[
         dict[str, int],
         # A gate does not compare budgets. It checks the length of each answer instead.
-        Setting(Affects.TOKENS, "max_gen_toks", Prominence.MAIN, GateCheck.NEVER, is_limit=True),
+        Setting(
+            Affects.TOKENS,
+            name="max_gen_toks",
+            prominence=Prominence.MAIN,
+            gate=GateCheck.NEVER,
+            is_limit=True,
+        ),
     ]
-    """Most tokens to generate, by kind of question."""
-    stop_strings: Annotated[dict[str, list[str]], Setting(Affects.TOKENS, "until")]
-    """The texts that end an answer, by kind of question."""
-    stop_tokens: Annotated[list[int], _DERIVED]
+    """The budget for each kind of item. Users set it with lm-eval's option `max_gen_toks`."""
+    stop_strings: Annotated[dict[str, list[str]], Setting(Affects.TOKENS, name="until")]
+    """The texts that end an answer, for each kind of item."""
+    stop_tokens: Annotated[list[int], _DERIVED_TOKEN_SETTING]
     """The ids of the tokens that end an answer."""
     think_budget: Annotated[
         int | None, Setting(Affects.TOKENS, prominence=Prominence.MAIN, is_limit=True)
@@ -96,9 +91,9 @@ class GenerationSettings(SettingsModel):
     closing: Annotated[
         str | None, Setting(Affects.TOKENS, prominence=Prominence.DERIVED, is_limit=True)
     ] = None
-    """The text that is forced at `think_budget`: the marker with its usual white space around it.
+    """The marker with its usual white space, which is the text to force at `think_budget`.
 
-    None if the marker is forced without any white space, or if nothing is forced.
+    It is set only if there is a `think_budget` and the marker has such white space.
     """
     request_fields: Annotated[
         Json | None,
@@ -109,25 +104,26 @@ class GenerationSettings(SettingsModel):
             diffs_by_key=True,
         ),
     ] = None
-    """Further fields for a server's requests, which turn penalties off and thinking on or off.
+    """The fields that we add to each request to a server, for example to turn its penalties off.
 
-    None if there are no such fields, as with local weights.
+    None with local weights, and for a server whose traits are unknown.
     """
     servers_own: Annotated[
         list[str] | None,
         # A gate made on a server that ignores `top_k` does not hold for local weights that use it.
-        Setting(Affects.TOKENS, "server's own sampling", gate=GateCheck.ACROSS_SOURCES),
+        Setting(Affects.TOKENS, name="server's own sampling", gate=GateCheck.ACROSS_SOURCES),
     ] = None
-    """The names of the sampling options for which the server uses its own value, such as ["top_k"].
+    """The *server's own* options: the sampling options for which it refuses or ignores our value.
 
-    The server refuses or ignores our values for these options. None if there are no such options.
+    An example is ["top_k"]. None if there are no such options.
     """
 
     @property
     def is_greedy(self) -> bool:
         """Whether the same prompt gets the same answer, whatever the seed."""
-        server_sets_temperature = "temperature" in (self.servers_own or ())
-        return not self.temperature and not server_sets_temperature
+        if "temperature" in (self.servers_own or ()):
+            return False  # The server chooses the temperature, and we do not know its value.
+        return self.temperature == 0
 
     @property
     def sampling(self) -> Sampling:
@@ -135,7 +131,7 @@ class GenerationSettings(SettingsModel):
         return Sampling(self.temperature, self.top_p, self.top_k)
 
     def sampling_text(self) -> str:
-        """Describe the sampling in words, for the terminal and the report."""
+        """Describe the sampling that we asked for, and name any options that a server overrode."""
         if self.is_greedy:
             text = "greedy"
         else:
@@ -147,10 +143,15 @@ class GenerationSettings(SettingsModel):
 
 
 class ThinkingMarker(SettingsModel):
-    """The text that ends a model's thinking, such as `</think>`."""
+    """The text that ends a model's thinking, such as `</think>`.
 
-    text: Annotated[str, Setting(Affects.TOKENS, "think_end_token")]
-    token: Annotated[int | None, Setting(Affects.TOKENS, "think_end_token", Prominence.DERIVED)]
+    Messages call both fields `think_end_token`, since that one option determines both.
+    """
+
+    text: Annotated[str, Setting(Affects.TOKENS, name="think_end_token")]
+    token: Annotated[
+        int | None, Setting(Affects.TOKENS, name="think_end_token", prominence=Prominence.DERIVED)
+    ]
     """The marker's token id. None for a marker of several tokens, which is found by its text."""
 
 
@@ -162,20 +163,18 @@ class Setup:
     system: str | None = None
     """The system instruction."""
     form: Literal["user", "task", "messages", "raw"] = "user"
-    """How to interpret an item's prompt.
+    """What an item's prompt holds.
 
-    Our tasks use `user`, and built-in tasks use the other three.
-
-    - `user`: a user's turn in a chat.
-    - `task`: a user's turn too, but a server's answer keeps its leading and trailing white space,
-      which the built-in task's filters expect.
-    - `messages`: a whole conversation in JSON, to send to a server.
-    - `raw`: text for local weights, which needs no further chat template.
+    - "user": one user message of a chat. Our tasks use this form, and built-in tasks the others.
+    - "task": one user message that a built-in task wrote. A server's answer to it is not stripped,
+      since the task's filters expect the white space.
+    - "messages": a whole conversation in JSON, to send to a server.
+    - "raw": finished text for local weights, to which we apply no chat template.
     """
     marker: ThinkingMarker | None = None
-    """The marker of a `raw` prompt. With the other forms, it is found from the chat template."""
+    """Only for the form "raw": the model's marker. Other forms find it from the chat template."""
     template_args: Json = field(default_factory=dict)
-    """The arguments with which a `raw` prompt was rendered and tokenised. Otherwise empty."""
+    """Only for the form "raw": the arguments with which the prompt was rendered and tokenised."""
 
     def with_generation(self, **changes: Any) -> "Setup":
         """Return a copy with these fields of `generation` changed."""
@@ -185,16 +184,18 @@ class Setup:
 class WeightsIdentity(SettingsModel):
     """The hashes and loading options that identify a model, regardless of where it is stored."""
 
-    weights_sha256: Annotated[str, Setting(Affects.TOKENS, "weights")]
+    weights_sha256: Annotated[str, Setting(Affects.TOKENS, name="weights")]
     """A hash of the weights' files."""
-    vocabulary_sha256: Annotated[str, Setting(Affects.TOKENS, "tokenizer")]
+    vocabulary_sha256: Annotated[str, Setting(Affects.TOKENS, name="tokenizer")]
     """A hash of the tokenizer's vocabulary."""
-    dtype: Annotated[str, _MAIN]
+    dtype: Annotated[str, _MAIN_TOKEN_SETTING]
     """The number format in which the model computes, such as "bfloat16"."""
     loading: Annotated[Json, Setting(Affects.TOKENS, diffs_by_key=True)]
-    """The loading arguments that override the model's config."""
-    extras_sha256: Annotated[str | None, Setting(Affects.TOKENS, "custom code or adapter")] = None
-    """A hash of the model's custom code or of its adapters' options, if it has any."""
+    """The user's arguments for loading the weights, which override the model's config."""
+    extras_sha256: Annotated[str | None, Setting(Affects.TOKENS, name="custom code or adapter")] = (
+        None
+    )
+    """A hash of what the model needs beyond its weights: custom code, or its adapters' options."""
 
 
 class PromptSettings(SettingsModel):
@@ -203,55 +204,62 @@ class PromptSettings(SettingsModel):
     Without local weights, the chat template is unknown, so only `format` and `system` are set.
     """
 
-    format: Annotated[str, Setting(Affects.TOKENS, "prompt_format")]
-    """How the prompt is built, such as "template". Without local weights, it is `Setup.form`."""
-    system: Annotated[str | None, _MAIN]
+    format: Annotated[str, Setting(Affects.TOKENS, name="prompt_format")]
+    """With local weights, how we build the prompt: "template", "plain", "magistral" or "task".
+
+    Without local weights, a server builds the prompt, and this is the value of `Setup.form`.
+    """
+    system: Annotated[str | None, _MAIN_TOKEN_SETTING]
     """The system instruction."""
     template_args: Annotated[Json | None, Setting(Affects.TOKENS, diffs_by_key=True)] = None
     """The variables that the chat template is rendered with."""
-    template_sha256: Annotated[str | None, Setting(Affects.TOKENS, "chat_template")] = None
+    template_sha256: Annotated[str | None, Setting(Affects.TOKENS, name="chat_template")] = None
     """A hash of the chat template."""
     example_sha256: Annotated[
-        str | None, Setting(Affects.TOKENS, "tokenised prompt", Prominence.DERIVED)
+        str | None, Setting(Affects.TOKENS, name="tokenised prompt", prominence=Prominence.DERIVED)
     ] = None
     """A hash of one example prompt's tokens, including special tokens that the tokenizer adds."""
 
 
 class RankingSettings(SettingsModel):
-    """The prompt settings of a run that ranks options by log-likelihood, and generates nothing.
+    """The value of `RunSettings.prompt` in a *multiple-choice run*.
 
-    It also takes undeclared fields (`extra="allow"`). They hold, as strings, the loading arguments
-    that can change a log-likelihood.
+    Such a run ranks given options by log-likelihood, and generates nothing. This differs from an
+    item of the kind `choice`, for which the model writes an answer.
+
+    Each loading argument that can change a log-likelihood is stored as an extra string field.
     """
 
     model_config = ConfigDict(extra="allow")
 
     format: Annotated[
-        Literal["choices"], Setting(Affects.TOKENS, "prompt_format", stores_default=True)
+        Literal["choices"], Setting(Affects.TOKENS, name="prompt_format", stores_default=True)
     ] = "choices"
 
 
 class BasisSettings(SettingsModel):
     """How the basis is made. A field is None if it does not apply to a basis of this origin."""
 
-    source: Annotated[str, Setting(Affects.SIGNALS, "lens", Prominence.MAIN)]
-    """The origin of the basis, which is unrelated to the source of the run's answers.
+    source: Annotated[str, Setting(Affects.SIGNALS, name="lens", prominence=Prominence.MAIN)]
+    """Where the basis comes from. Users choose this with the option `lens`.
 
-    It is "fit" for a lens that is fitted here, "published" for a lens that is read from a file or
-    URL, "file" for a file with a finished basis, and "off" for a run without a basis.
+    - "fit": it is computed from a lens that we fit.
+    - "published": it is computed from a lens that is read from a file or URL.
+    - "file": the basis itself is read from a file, so no lens is needed.
+    - "off": the run has no basis.
     """
-    terms_sha256: Annotated[str | None, Setting(Affects.SIGNALS, "terms")] = None
-    """A hash of the anchors and poles."""
+    terms_sha256: Annotated[str | None, Setting(Affects.SIGNALS, name="terms")] = None
+    """A hash of the *terms*, which are the anchors and poles."""
     gain: Annotated[str | None, Setting(Affects.SIGNALS)] = None
-    """How to read the *gain*, the factor by which the final normalisation scales each dimension.
+    """Which factor the final normalisation layer is taken to apply to each dimension.
 
-    The basis is computed from the output layer's weights times this gain. "stored" takes the gain
-    to be the norm's weight w. "effective" takes the factor really applied, which in Gemma is 1 + w.
+    The basis is computed from the output layer's weights times this factor. With "stored", it is
+    the normalisation's weight w. With "effective", it is the true factor, which in Gemma is 1 + w.
     """
-    final_norm: Annotated[str | None, Setting(Affects.SIGNALS, "final_norm_path")] = None
-    """The name of the norm after the last block."""
-    sha256: Annotated[str | None, Setting(Affects.SIGNALS, "lens file or corpus")] = None
-    """A hash of the file that the lens or basis was read from, or of the passages for its fit."""
+    final_norm: Annotated[str | None, Setting(Affects.SIGNALS, name="final_norm_path")] = None
+    """The module name of the normalisation layer after the last block, such as "norm"."""
+    sha256: Annotated[str | None, Setting(Affects.SIGNALS, name="lens file or corpus")] = None
+    """A hash of the input: the passages ("fit"), the lens ("published") or the basis ("file")."""
 
 
 # Unlike the constructor, `model_construct` builds no pydantic validator, which saves import time.
@@ -263,19 +271,19 @@ class TextSplitSettings(SettingsModel):
     """How imported text is split into thinking and answer, in a run without local weights."""
 
     thinking: Annotated[list[Any], Setting(Affects.TOKENS)]
-    """The pair [whether the model thinks, the marker's text], as the user stated them on import.
+    """A pair of the user's options: whether the model thinks, and the marker's text.
 
-    An entry is None if the user did not state it.
+    An example is [True, "</think>"]. An entry is None if the user did not give that option.
     """
-    stop_strings: Annotated[dict[str, list[str]], Setting(Affects.TOKENS, "until")]
-    """The texts at which an answer is cut, by kind of question."""
+    stop_strings: Annotated[dict[str, list[str]], Setting(Affects.TOKENS, name="until")]
+    """The texts at which an answer is cut, for each kind of item."""
 
 
 class RunSettings(SettingsModel):
     """All the values that can change a run's traces. Their hash ends the run folder's name.
 
-    A field is None if it does not apply to the run. For example, a *multiple-choice run*, which
-    ranks options by log-likelihood and generates nothing, has only `weights` and `prompt`.
+    A field is None if it does not apply to the run. For example, a multiple-choice run (see
+    `RankingSettings`) has only `weights` and `prompt`.
     """
 
     block: Annotated[
@@ -286,38 +294,42 @@ class RunSettings(SettingsModel):
     weights: Annotated[WeightsIdentity | None, NestedSettings(is_inline=True)] = None
     """The local weights that generated or replayed the answers, if any did."""
     engine: Annotated[BackendInfo | None, NestedSettings()] = None
-    """The source's name and options."""
+    """The name and options of the run's source. Despite the field's name, this is any source."""
     generation: Annotated[GenerationSettings | None, NestedSettings()] = None
     prompt: Annotated[PromptSettings | RankingSettings | None, NestedSettings()] = None
     marker: Annotated[ThinkingMarker | None, NestedSettings()] = None
     """What ends the thinking. None if the model does not think, or without local weights."""
     basis: Annotated[BasisSettings | None, NestedSettings(gate=GateCheck.IF_LENS_MATTERS)] = None
-    """How the basis is made. `NO_BASIS` if there is none, but None in a multiple-choice run."""
-    reading: Annotated[TextSplitSettings | None, NestedSettings(is_inline=True)] = None
-    """Set only for imported answers that were not replayed. Their `generation` is None."""
-    request: Annotated[RequestSettings | None, NestedSettings(gate=GateCheck.NEVER)] = None
-    """The settings, such as the temperature, that the requests of all imported answers share.
+    """How the basis is made. To test whether there is one, use `has_basis`.
 
-    A gate does not compare this part, since it checks each answer's own request.
+    A run with traces but no basis, such as a server's, stores `NO_BASIS`. A multiple-choice run has
+    no traces, and stores None.
+    """
+    reading: Annotated[TextSplitSettings | None, NestedSettings(is_inline=True)] = None
+    """Takes the place of `generation` in a run whose answers were imported and not replayed."""
+    request: Annotated[RequestSettings | None, NestedSettings(gate=GateCheck.NEVER)] = None
+    """For imported answers, the values that are equal in all their requests, such as `top_p`.
+
+    A gate does not compare this group, since it checks each answer's own request.
     """
 
     @classmethod
     def from_json(cls, stored: Json) -> "RunSettings":
         """Build the settings from their form in a manifest, reversing `to_json`."""
-        parts = dict(stored)
-        # The fields of these two parts are stored at the top level. Nest them again.
-        for name, model in (("weights", WeightsIdentity), ("reading", TextSplitSettings)):
-            inline_values = {key: parts.pop(key) for key in model.model_fields if key in parts}
-            parts[name] = inline_values or None
-        if parts.get("engine"):
-            parts["engine"] = BackendInfo.from_stored(parts["engine"])
-        return super().from_json(parts)
+        fields = dict(stored)
+        # These two groups are `is_inline`: their fields are stored at the top level. Nest them.
+        for name, group in (("weights", WeightsIdentity), ("reading", TextSplitSettings)):
+            inline_values = {key: fields.pop(key) for key in group.model_fields if key in fields}
+            fields[name] = inline_values or None
+        if fields.get("engine"):
+            fields["engine"] = BackendInfo.from_stored(fields["engine"])
+        return super().from_json(fields)
 
     def to_json(self) -> Json:
         """Return the settings as a manifest stores them."""
         stored = super().to_json()
         if self.weights and self.generation:
-            # A None is normally left out. But runs that have both of these parts have always stored
+            # A None is normally left out. But runs with both of these groups have always stored
             # `"marker": None`, and leaving it out would change their fingerprints.
             stored.setdefault("marker", None)
         return stored
@@ -334,7 +346,7 @@ class RunSettings(SettingsModel):
 
     @property
     def source(self) -> str:
-        """The name of the source that the answers came from.
+        """The name of the back end that gave the answers, such as "hf" or "vllm".
 
         A multiple-choice run has no `engine`. Its source is always "hf" (local weights).
         """
@@ -342,17 +354,18 @@ class RunSettings(SettingsModel):
 
     @property
     def imported_from(self) -> str | None:
-        """The kind of file that the answers were imported from, such as `TEXT_IMPORT`, or None."""
+        """The format of the imported files, such as `TEXT_IMPORT`. None if nothing was imported."""
         if isinstance(self.engine, ImportSettings):
-            return self.engine.of  # `of` is the stored name of the files' format.
+            return self.engine.of  # As in "an import *of* texts".
         return None
 
     @property
     def length_unit(self) -> str:
-        """The unit of the run's lengths. Imported texts have no tokens until they are replayed."""
-        was_replayed = self.block is not None  # Only a replay gives an imported run a `block`.
-        is_text = self.imported_from in IMPORTS_WITHOUT_TOKENS and not was_replayed
-        return "characters" if is_text else "tokens"
+        """The unit of the answers' lengths: "tokens", or "characters" if the tokens are unknown."""
+        has_local_weights = self.block is not None
+        if has_local_weights:  # A replay tokenises even the answers that were imported as text.
+            return "tokens"
+        return "characters" if self.imported_from in IMPORTS_WITHOUT_TOKENS else "tokens"
 
     @property
     def think_budget(self) -> int | None:
@@ -361,12 +374,12 @@ class RunSettings(SettingsModel):
 
     @property
     def forced_closing(self) -> tuple[int | None, str | None]:
-        """The pair of `think_budget` and the text that is then forced to end the thinking."""
+        """When and how the thinking is forced to end, as the pair (`think_budget`, `closing`)."""
         closing = self.generation.closing if self.generation else None
         return self.think_budget, closing
 
     def budget(self, kind: str) -> int:
-        """Return the budget for this kind of question, or 0 if it is not known."""
+        """Return the budget for this kind of item. 0 means unknown, as for imported text."""
         return self.generation.budgets.get(kind, 0) if self.generation else 0
 
     @property
@@ -376,7 +389,7 @@ class RunSettings(SettingsModel):
 
     @property
     def is_steered(self) -> bool:
-        """Whether the model was pushed along the basis, which then changes its tokens too."""
+        """Whether the answers were generated with steering."""
         return isinstance(self.engine, LocalSettings) and self.engine.steer is not None
 
     @property
@@ -387,15 +400,16 @@ class RunSettings(SettingsModel):
     def token_differences(self, other: "RunSettings") -> list[Difference]:
         """Return the differences that make two runs draw different tokens.
 
-        A limit (`is_limit`), such as a budget, is not counted, since it only decides where the
-        tokens stop. If the list is empty, the runs can reuse each other's tokens up to the limit.
+        If the list is empty, each run can reuse the other's tokens, up to its own budget.
         """
-        # The block and the basis normally affect only the signals. With steering, they change the
-        # tokens too. If only one run is steered, the setting `steer` is already a difference.
-        both_steered = self.is_steered and other.is_steered
+        # A limit, such as a budget, decides only where the tokens stop.
+        differences = [
+            difference for difference in diff(self, other) if not difference.setting.is_limit
+        ]
+        if self.is_steered and other.is_steered:
+            # Steering uses the block and the basis, so these signal settings change the tokens too.
+            return differences
+        # If only one run is steered, the setting `steer` is itself among the differences returned.
         return [
-            difference
-            for difference in diff(self, other)
-            if not difference.setting.is_limit
-            and (both_steered or difference.setting.affects is Affects.TOKENS)
+            difference for difference in differences if difference.setting.affects is Affects.TOKENS
         ]
