@@ -8,7 +8,8 @@ import pytest
 
 from lm_eval_uspace import analyze, compare, interval
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
-from lm_eval_uspace.analysis.numbers.samples import aurocs_within_questions, votes
+from lm_eval_uspace.analysis.numbers.votes import votes
+from lm_eval_uspace.analysis.numbers.within_questions import aurocs_within_questions
 from lm_eval_uspace.analysis.options import ReportOptions
 from lm_eval_uspace.report.content.metrics import SCORES_AND_LENGTH
 

@@ -20,14 +20,9 @@ the other (`SHORTEST`) takes the shortest answer. The fields of a `VoteResults` 
 from collections.abc import Iterator, Mapping, Sequence
 
 from lm_eval_uspace.analysis.counting import UNDECIDED_ADVICE
-from lm_eval_uspace.analysis.numbers.samples import (
-    MAJORITY,
-    SHORTEST,
-    VoteResults,
-    aurocs_within_questions,
-    votes,
-)
 from lm_eval_uspace.analysis.numbers.scopes import Scope
+from lm_eval_uspace.analysis.numbers.votes import MAJORITY, SHORTEST, VoteResults, votes
+from lm_eval_uspace.analysis.numbers.within_questions import aurocs_within_questions
 from lm_eval_uspace.analysis.stats.intervals import Interval
 from lm_eval_uspace.report.content.document import (
     Plot,
