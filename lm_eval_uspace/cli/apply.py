@@ -28,12 +28,8 @@ from lm_eval_uspace.analysis.numbers.layout import earlier_versions
 from lm_eval_uspace.analysis.options import ReadingOptions
 from lm_eval_uspace.analysis.read.build import build_table
 from lm_eval_uspace.analysis.read.from_table import read_score_table
-from lm_eval_uspace.analysis.read.inputs import (
-    NOTHING_TO_GRADE_ERROR,
-    is_score_table,
-    parse_columns,
-    read_inputs,
-)
+from lm_eval_uspace.analysis.read.input_options import parse_columns
+from lm_eval_uspace.analysis.read.inputs import NOTHING_TO_GRADE_ERROR, is_score_table, read_inputs
 from lm_eval_uspace.analysis.read.score_tables import FileScoreTable
 from lm_eval_uspace.analysis.read.table_row_keys import cell_key_and_id_by_row
 from lm_eval_uspace.analysis.score_names import DISAGREEMENT

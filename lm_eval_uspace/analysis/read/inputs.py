@@ -13,20 +13,24 @@ models. A function that takes `notes` appends its messages for the user to that 
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from itertools import permutations
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 
 import pandas as pd
 
-from lm_eval_uspace.analysis import columns
 from lm_eval_uspace.analysis.options import ReadingOptions
 from lm_eval_uspace.analysis.read.build import build_table
 from lm_eval_uspace.analysis.read.from_logs import read_log_cell
 from lm_eval_uspace.analysis.read.from_npz import npz_files, read_npz
 from lm_eval_uspace.analysis.read.from_runs import read_runs
 from lm_eval_uspace.analysis.read.from_table import read_score_table
+from lm_eval_uspace.analysis.read.input_options import (
+    negate_confidences,
+    parse_columns,
+    rename_same_tasks,
+    to_our_names,
+)
 from lm_eval_uspace.analysis.read.raw_cell import RawCell
 from lm_eval_uspace.analysis.read.rules import choose_rules
 from lm_eval_uspace.analysis.read.score_tables import (
@@ -35,7 +39,6 @@ from lm_eval_uspace.analysis.read.score_tables import (
     FrameScoreTable,
     ScoreTable,
 )
-from lm_eval_uspace.analysis.read.table_questions import has_task_prefix
 from lm_eval_uspace.analysis.table import AnswerTable
 from lm_eval_uspace.data.logs import find_log_files, read_logs, refuse_unsupported_log
 from lm_eval_uspace.data.tables.reading import is_parquet, read_table
@@ -48,7 +51,6 @@ from lm_eval_uspace.store.run_folder import MANIFEST
 from lm_eval_uspace.store.verdicts import VerdictStore
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
-from lm_eval_uspace.utils.formatting import join_with_and
 from lm_eval_uspace.utils.grouping import group_by
 
 NOTHING_TO_GRADE_ERROR = "--grading needs a run folder: a score table holds no answers to grade."
@@ -109,8 +111,8 @@ def read_inputs(
     """
     options = options or ReadingOptions()
     column_mapping = parse_columns(options.column)
-    confidences = _to_our_names(options.confidence, column_mapping)
-    requested_columns = confidences | _to_our_names(controls, column_mapping)
+    confidences = to_our_names(options.confidence, column_mapping)
+    requested_columns = confidences | to_our_names(controls, column_mapping)
     by_format = _detect_formats(inputs)
     notes: list[str] = []
 
@@ -120,7 +122,7 @@ def read_inputs(
     )
     # Two inputs can lead to the same npz file, such as a folder and its parent.
     npz_cells = read_npz(list(dict.fromkeys(by_format.npz_paths)))
-    pregraded_cells = _negate_confidences(table_cells + npz_cells, confidences, notes)
+    pregraded_cells = negate_confidences(table_cells + npz_cells, confidences, notes)
 
     # The verdicts of runs and logs depend on the grading rule.
     logs = read_logs(by_format.log_paths, notes)
@@ -140,7 +142,7 @@ def read_inputs(
     log_cells = [read_log_cell(log, rule_choice.metric_for_log(log), notes) for log in logs]
     run_cells = read_runs(stored_cells, rule_choice, notes)
 
-    cells = _rename_same_tasks(run_cells + pregraded_cells + log_cells, same_tasks)
+    cells = rename_same_tasks(run_cells + pregraded_cells + log_cells, same_tasks)
     return ReportInputs(
         table=build_table(cells, notes),
         grading=rule_choice.explanation,
@@ -175,36 +177,6 @@ def is_score_table(path: Path) -> bool:
         return False
     has_other_format = npz_files(path) or find_log_files(path)
     return not has_other_format
-
-
-def parse_columns(texts: Sequence[str]) -> dict[str, str]:
-    """Map our column names to the user's, both in lower case, from the values of `--column`.
-
-    For example, ["length=N_Tokens"] gives {"length": "n_tokens"}.
-    """
-    column_mapping: dict[str, str] = {}
-    for text in texts:
-        left, _, right = text.partition("=")
-        our_name, user_name = left.strip().lower(), right.strip().lower()
-        is_incomplete = not our_name or not user_name
-        is_repeated = our_name in column_mapping or user_name in column_mapping.values()
-        if is_incomplete or is_repeated:
-            raise UspaceError(
-                f"Cannot use --column {text}. Write our name and then yours, as in "
-                "length=n_tokens, and each name only once."
-            )
-        column_mapping[our_name] = user_name
-    return column_mapping
-
-
-def _to_our_names(names: Sequence[str], column_mapping: dict[str, str]) -> frozenset[str]:
-    """Put column names in lower case, and apply the renaming that `--column` asks for.
-
-    After `--column length=n_tokens`, both `n_tokens` and `length` give `length`.
-    """
-    our_name_by_user_name = {user_name: our_name for our_name, user_name in column_mapping.items()}
-    lower_case_names = [name.strip().lower() for name in names]
-    return frozenset(our_name_by_user_name.get(name, name) for name in lower_case_names)
 
 
 def _detect_formats(inputs: Sequence[Path | pd.DataFrame]) -> _InputsByFormat:
@@ -297,37 +269,6 @@ def _first_json_object(path: Path) -> Json:
     return {}
 
 
-def _negate_confidences(
-    cells: list[RawCell], confidences: frozenset[str], notes: list[str]
-) -> list[RawCell]:
-    """Negate the scores that `--confidence` names, so that higher means more likely wrong."""
-    if not confidences:
-        return cells
-    _check_confidences_exist(cells, confidences)
-    listed = join_with_and(sorted(confidences))
-    notes.append(f"Negated as --confidence asks, so that higher means doubt: {listed}.")
-    negated_cells = []
-    for cell in cells:
-        negated_columns = {}
-        for score_name in cell.info.scores:
-            if score_name.lower() in confidences:
-                column = columns.score_column(score_name)
-                negated_columns[column] = -cell.rows[column]
-        negated_cells.append(replace(cell, rows=cell.rows.assign(**negated_columns)))
-    return negated_cells
-
-
-def _check_confidences_exist(cells: list[RawCell], confidences: frozenset[str]) -> None:
-    score_names = {name.lower() for cell in cells for name in cell.info.scores}
-    choices = sorted(score_names - {"length"})  # Length is never a confidence.
-    for name in sorted(confidences):
-        if name not in choices:
-            raise UspaceError(
-                f"--confidence names {name!r}, but no table has such a score. Choose "
-                f"from: {', '.join(choices) or 'none'}."
-            )
-
-
 def _warn_of_unsettled_labels(verdict_store: VerdictStore, notes: list[str]) -> None:
     """Tell the user, in the terminal and in the notes, about labels that cannot be used.
 
@@ -357,51 +298,3 @@ def _list_stored_cells(runs: list[Run], notes: list[str]) -> list[Cell]:
             )
         cells += cells_in_folder
     return cells
-
-
-def _rename_same_tasks(cells: list[RawCell], same_tasks: Sequence[str]) -> list[RawCell]:
-    """Apply each `--same-task A=B` in turn, which renames task B to A.
-
-    Tasks are never merged automatically, because only the user knows whether an id refers to the
-    same question in both tasks.
-    """
-    for option_value in same_tasks:
-        current_tasks = sorted({cell.info.task for cell in cells})
-        new_task, old_task = _parse_same_task(option_value, current_tasks)
-        cells = [
-            _with_task_name(cell, new_task) if cell.info.task == old_task else cell
-            for cell in cells
-        ]
-    return cells
-
-
-def _parse_same_task(option_value: str, tasks: list[str]) -> tuple[str, str]:
-    """Return the tasks A and B of `--same-task A=B`."""
-    # A task's name can hold an equals sign too, so we try each pair instead of splitting the text.
-    for task_a, task_b in permutations(tasks, 2):
-        if option_value == f"{task_a}={task_b}":
-            return task_a, task_b
-    raise UspaceError(
-        f"Cannot use --same-task {option_value}. Write it as A=B, where A and B are two of these "
-        f"tasks: {', '.join(tasks)}."
-    )
-
-
-def _with_task_name(cell: RawCell, new_task: str) -> RawCell:
-    """Return a copy of the cell that belongs to another task.
-
-    The question keys in the column `QUESTION` are updated too, where they start with the task's
-    name: "old_task 17" becomes "new_task 17". A key has that prefix if its question is blank, or so
-    short that it may be an id. Any other key is the question's text or a hash.
-    """
-    old_task = cell.info.task
-    keys = []
-    for key in cell.rows[columns.QUESTION]:
-        has_prefix = key.startswith(f"{old_task} ")
-        if has_prefix and cell.info.question_form == "text":
-            # Unlike a hash, a text can start with the task's name by chance, as "translate this
-            # into French" does in a task "translate". `has_task_prefix` rejects such a long key.
-            has_prefix = has_task_prefix(key, old_task)
-        keys.append(key.replace(old_task, new_task, 1) if has_prefix else key)
-    rows = cell.rows.assign(**{columns.QUESTION: columns.text_column(keys)})
-    return replace(cell, rows=rows).renamed(task=new_task)
