@@ -20,7 +20,8 @@ import numpy as np
 import pandas as pd
 
 from lm_eval_uspace.analysis import columns
-from lm_eval_uspace.analysis.cell import CellInfo, CellKey, ScoredCell
+from lm_eval_uspace.analysis.cell import ScoredCell
+from lm_eval_uspace.analysis.cell_info import CellInfo, CellKey
 from lm_eval_uspace.analysis.label_bias import LabelOrigins
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.model.leaks import LeakCounter

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lm_eval_uspace.analysis.audit import Decisions, decisions_on
-from lm_eval_uspace.analysis.cell import CellKey
+from lm_eval_uspace.analysis.cell_info import CellKey
 from lm_eval_uspace.analysis.columns import PREDICTION
 from lm_eval_uspace.analysis.export import items_frame
 from lm_eval_uspace.analysis.gate import Decision, Gate, load_gate

@@ -19,7 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from lm_eval_uspace import UspaceError, auroc, load_gate
-from lm_eval_uspace.analysis.cell import CellInfo
+from lm_eval_uspace.analysis.cell_info import CellInfo
 from lm_eval_uspace.analysis.gate_threshold import CalibrationData, calibrate
 from lm_eval_uspace.analysis.numbers.fitted import with_fitted_scores
 from lm_eval_uspace.analysis.read.build import build_table

@@ -13,7 +13,7 @@ from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
 from lm_eval_uspace import UspaceError
-from lm_eval_uspace.analysis.cell import CellInfo
+from lm_eval_uspace.analysis.cell_info import CellInfo
 from lm_eval_uspace.analysis.numbers import cell_pairs
 from lm_eval_uspace.analysis.numbers.layout import make_layout
 from lm_eval_uspace.analysis.numbers.paired import anchor_rate, compare_models

@@ -12,7 +12,8 @@ from functools import cached_property
 
 import numpy as np
 
-from lm_eval_uspace.analysis.cell import CellKey, ScoredCell
+from lm_eval_uspace.analysis.cell import ScoredCell
+from lm_eval_uspace.analysis.cell_info import CellKey
 from lm_eval_uspace.analysis.numbers.difficulty import (
     DIFFICULTY,
     FEWEST_OTHER_MODELS,

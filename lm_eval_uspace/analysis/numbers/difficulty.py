@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm_eval_uspace.analysis.cell import CellKey, ScoredCell
+from lm_eval_uspace.analysis.cell import ScoredCell
+from lm_eval_uspace.analysis.cell_info import CellKey
 from lm_eval_uspace.analysis.numbers.pools import Resampler
 from lm_eval_uspace.analysis.stats.arrays import Floats
 from lm_eval_uspace.analysis.stats.ranking import ratio

@@ -19,7 +19,8 @@ from itertools import combinations
 
 import numpy as np
 
-from lm_eval_uspace.analysis.cell import ScoredCell, model_and_task
+from lm_eval_uspace.analysis.cell import ScoredCell
+from lm_eval_uspace.analysis.cell_info import model_and_task
 from lm_eval_uspace.analysis.numbers.estimates import Estimate, Estimates
 from lm_eval_uspace.analysis.score_names import fitted_names, score_names
 from lm_eval_uspace.analysis.stats.arrays import BALANCED_AUROC

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from lm_eval_uspace.analysis import columns
-from lm_eval_uspace.analysis.cell import CellInfo
+from lm_eval_uspace.analysis.cell_info import CellInfo
 from lm_eval_uspace.analysis.counting import alpha_per_cell, classify
 from lm_eval_uspace.analysis.label_bias import LabelOrigins
 from lm_eval_uspace.analysis.questions import ItemMatcher

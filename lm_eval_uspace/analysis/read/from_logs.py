@@ -8,7 +8,7 @@ import shlex
 import numpy as np
 
 from lm_eval_uspace.analysis import columns
-from lm_eval_uspace.analysis.cell import CellInfo
+from lm_eval_uspace.analysis.cell_info import CellInfo
 from lm_eval_uspace.analysis.read.raw_cell import NORMALISED_PREDICTION, RawCell
 from lm_eval_uspace.data.logs import LoggedItem, SampleLog
 from lm_eval_uspace.grading.grader import NO_BINARY_METRIC_MESSAGE

@@ -13,7 +13,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from lm_eval_uspace.analysis.cell import CellInfo
+from lm_eval_uspace.analysis.cell_info import CellInfo
 from lm_eval_uspace.analysis.columns import SCORED
 from lm_eval_uspace.analysis.read.raw_cell import RawCell
 from lm_eval_uspace.analysis.score_names import safe_score_name

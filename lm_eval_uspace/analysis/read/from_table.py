@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis import columns
-from lm_eval_uspace.analysis.cell import CellInfo, CellKey
+from lm_eval_uspace.analysis.cell_info import CellInfo, CellKey
 from lm_eval_uspace.analysis.counting import UNGRADED_REASONS
 from lm_eval_uspace.analysis.read.golds import is_graded_by_gold
 from lm_eval_uspace.analysis.read.raw_cell import RawCell

@@ -13,7 +13,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from lm_eval_uspace.analysis import columns, counting
-from lm_eval_uspace.analysis.cell import CellInfo
+from lm_eval_uspace.analysis.cell_info import CellInfo
 from lm_eval_uspace.analysis.table import RunFacts
 from lm_eval_uspace.grading.verdict import UNGRADED
 from lm_eval_uspace.store.trace import MISSING

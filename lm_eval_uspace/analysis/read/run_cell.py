@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis import columns
-from lm_eval_uspace.analysis.cell import CellInfo, QuestionForm, StoredAnswer
+from lm_eval_uspace.analysis.cell import StoredAnswer
+from lm_eval_uspace.analysis.cell_info import CellInfo, QuestionForm
 from lm_eval_uspace.analysis.read import stored_answers
 from lm_eval_uspace.analysis.read.added_scores import (
     formula_records,

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis import columns
-from lm_eval_uspace.analysis.cell import QuestionForm
+from lm_eval_uspace.analysis.cell_info import QuestionForm
 from lm_eval_uspace.analysis.read.score_tables import ScoreTable
 from lm_eval_uspace.analysis.stats.arrays import Ints
 from lm_eval_uspace.data.passages import PASSAGE_COLUMNS

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lm_eval_uspace.analysis import columns
-from lm_eval_uspace.analysis.cell import CellKey
+from lm_eval_uspace.analysis.cell_info import CellKey
 from lm_eval_uspace.analysis.read.score_tables import ScoreTable, without_zero_decimals
 from lm_eval_uspace.analysis.stats.arrays import Ints
 from lm_eval_uspace.utils.errors import UspaceError

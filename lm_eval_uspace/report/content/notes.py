@@ -13,8 +13,8 @@ from lm_eval_uspace.analysis.cell import (
     comparable_groups,
     describe_how_to_complete,
     describe_lacking_answers,
-    model_and_task,
 )
+from lm_eval_uspace.analysis.cell_info import model_and_task
 from lm_eval_uspace.analysis.numbers.analysis import Analysis
 from lm_eval_uspace.analysis.numbers.fitted import feature_names, unused_score_sentences
 from lm_eval_uspace.analysis.numbers.scopes import Scope
