@@ -15,10 +15,12 @@ from lm_eval_uspace.matching.latex import Span, delimited_math, join_with_condit
 
 # Only this many characters at the end of an answer are read.
 _TAIL_LENGTH = 4000
+# Python's ** for a power, as in x**2. It has a digit, a parenthesis or a lone letter on each side.
+_POWER = r"(?:(?<=[\d)])|(?<=(?<![A-Za-z])[A-Za-z]))\*\*(?:[\d(]|[A-Za-z](?![A-Za-z]))"
+# A bold number with its unit directly after it, as in **5**m, which is not the power 5**m.
+_BOLD_BEFORE_UNIT = re.compile(r"(?<!\S)\*\*(?P<number>[\d.,]+)\*\*(?=[A-Za-z]+\b(?!\*))")
 _MARKUP = re.compile(
-    # Markdown's ** for bold. These two branches spare the powers 2**3 and (a)**(b), but not x**2.
-    r"(?<![\d)])\*\*"  # No digit or ")" is before it.
-    r"|\*\*(?![\d(])"  # No digit or "(" is after it.
+    rf"(?!{_POWER})\*\*"  # Markdown's ** for bold.
     r"|__|`"  # Markdown's other mark for bold, and its mark for code.
     r"|\$?\\boxed\{ ?\}\$?"  # An empty box.
 )
@@ -71,7 +73,8 @@ def final_expression(text: str) -> str | None:
     expression in the text, unless the model gives up. An expression that is part of a list is
     returned with that list: "1, 2 or 3" gives "1, 2, 3".
     """
-    text = _MARKUP.sub("", text[-_TAIL_LENGTH:])
+    text = _BOLD_BEFORE_UNIT.sub(r"\g<number>", text[-_TAIL_LENGTH:])
+    text = _MARKUP.sub("", text)
     text = _convert_cjk_numbers(text)
     expressions = [span for span in _all_expressions(text) if not _is_ruled_out(text, span)]
 
