@@ -79,7 +79,7 @@ def test_a_shown_fitted_score_does_not_lower_the_count_of_hidden_scores(tmp_path
 
 @pytest.mark.slow
 def test_a_controls_summary_blames_the_missing_answers_and_not_their_number(tmp_path):
-    frame = pd.DataFrame(models_columns(5, n=400))
+    frame = pd.DataFrame(models_columns(7, n=400))
     is_missing = np.random.default_rng(0).random(len(frame)) < 0.1
     frame["status"] = np.where(is_missing, "missing", "scored")
     text = report_on(tmp_path, frame.to_dict("list"), "--control", "difficulty").text
