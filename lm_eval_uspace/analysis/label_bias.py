@@ -62,8 +62,8 @@ def find_label_bias(
     # those values predict which rows are labelled.
     predictors: dict[str, Floats] = {}
     if origins:
-        # Only a labelled row can have an inherited label, so this predictor in effect tests the
-        # share of labels that are inherited. For example, a share of 20% gives an AUROC of 0.6.
+        # This predictor tests whether over 10% of the labels are inherited. Only labelled rows can
+        # inherit, so its AUROC is 0.5 plus half the inherited share, and up to 0.55 is harmless.
         is_inherited = origins.from_other_run.astype(float)
         predictors["many labels were inherited from another run"] = is_inherited
         repeats = origins.repeats.astype(float)

@@ -34,8 +34,7 @@ _LOST_LATEX = re.compile(
     r"|(?:\tan|\tanh|\tau|\to|\top|\tilde|\triangle|\tfrac|\therefore)(?![a-zA-Z])"
     r"|\rho|\rangle|\rceil|\rfloor|\rm\b"
 )
-# A date or time cell of an xlsx file, as our reader shows it: 2024-01-02 or 01:30:00. Unlike
-# `_SAVED_DATE` below, it accepts any year and any number of seconds.
+# A date or time cell of an xlsx file, as our reader shows it: 1776-07-04 or 01:30:45.
 _DATE_CELL = re.compile(r"\d{4}-\d\d-\d\d|\d\d:\d\d:\d\d")
 # A month as spreadsheets shorten it in English, German, French, Spanish, Portuguese, Italian and
 # Dutch.
@@ -174,7 +173,8 @@ def _gold_problem(row: Row, item: Item) -> str | None:
             "reply right and the careful rule ignores it. Spell it out"
         )
     # A gold such as "12.0" gets no warning if it has aliases, since one of them may be "12".
-    if re.fullmatch(r"-?\d+\.0", item.gold) and not item.aliases:
+    is_whole_number_with_decimal = re.fullmatch(r"-?\d+\.0", item.gold)
+    if is_whole_number_with_decimal and not item.aliases:
         return "the paper rule will not match an answer such as 12.0 with 12. Drop the .0"
     aliases_value = row.values.get("aliases")
     if isinstance(aliases_value, str):

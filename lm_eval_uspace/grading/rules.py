@@ -101,8 +101,7 @@ def grade(
         raise UspaceError(f"There is no benchmark {benchmark!r}. Choose from {list(GRADED_AS)}.")
     if isinstance(aliases, str):
         raise UspaceError(f"aliases must be a list of texts. Write aliases=[{aliases!r}].")
-    # To give only aliases, a caller can pass None or "" as `gold`.
-    golds = [value for value in (gold, *aliases) if value is not None]
+    golds = ["" if value is None else value for value in (gold, *aliases)]
     for value in (text, *golds, question or "", context or ""):
         if not isinstance(value, str):
             raise UspaceError(f"The answer, golds and question must be text, but one is {value!r}.")
@@ -110,7 +109,7 @@ def grade(
         raise UspaceError('judge= is for rule="judge". Drop it, or choose that rule.')
     expected = Gold(
         kind=GRADED_AS[benchmark],
-        answers=[value for value in golds if value != ""],
+        answers=[value for value in golds if value != ""],  # A caller may give only aliases.
         n_options=n_options,
         question=question or "",
         context=context or "",  # The string rules read the passage from this field.

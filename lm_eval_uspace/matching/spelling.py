@@ -185,16 +185,16 @@ _NUMBER_BEFORE_NUMBER = rf"{_NUMBER_START}\d+(?= \d)"
 # A comma within the brackets tells a tuple from a factor such as (x + 1).
 _TUPLE_START = r"\([^()]+,"  # The "(3," in "(3, 4)".
 _TUPLE_END = r",[^(),]+\)"  # The ", 2)" in "(1, 2)".
-_TUPLE_END_BEFORE_TUPLE = rf"{_TUPLE_END}(?= ?{_TUPLE_START})"
+_TUPLE_END_BEFORE_TUPLE = rf"{_TUPLE_END}(?= ?{_TUPLE_START})"  # The ", 2)" in "(1, 2)(3, 4)".
 
 # The parser adds any two numbers that stand side by side, as if they were a mixed number. These
 # steps say what is meant instead: a real mixed number, a list or a product.
 _SEPARATE_NEIGHBOURS: list[_Step] = [
-    # 2 1/3 -> 2\frac{1}{3}. Here and below, \\? allows the LaTeX space "\ " in place of a space.
+    # 2 1/3 -> 2\frac{1}{3}. The \\? allows the LaTeX space "\ " in place of a space.
     # The lookarounds exclude parts of longer terms, such as x^2 1/3 or 2 1/3x.
     (r"(?<![\w.^/])(\d+)\\? (\d+)/(\d+)(?![\w.^])", r"\1\\frac{\2}{\3}"),
     # 1 2 -> 1, 2, and (1, 2)(3, 4) -> (1, 2), (3, 4)
-    (rf"({_NUMBER_BEFORE_NUMBER}|{_TUPLE_END_BEFORE_TUPLE})\\? ?", r"\1, "),
+    (rf"({_NUMBER_BEFORE_NUMBER}|{_TUPLE_END_BEFORE_TUPLE}) ?", r"\1, "),
     # 5\binom{6}{2} -> 5 \cdot \binom{6}{2}, and likewise before (, [, \lfloor, \lceil or \sqrt.
     (
         rf"({_NUMBER_START}\d+!?|\)) ?"  # The left factor ends in a number, a factorial or ")".
@@ -216,6 +216,14 @@ _TEXT_START = rf"{TEXT_COMMAND}\{{,? ?\(?"
 _FOR_ALL = rf"(?:\\forall|(?:{_TEXT_START})?for (?:all|any|every|each)\b)"
 # The start of a further solution in a list of functions: ", f(x) =".
 _NEXT_SOLUTION = r", ?[a-zA-Z]\([a-z, ]+\) ?="
+# The last character of a formula: anything but white space, a comma, "(" or a backslash.
+_FORMULA_END = r"[^\s,(\\]"
+# What may stand between a formula and "for all": commas, spaces (also "\ ") and an opening bracket.
+_GAP = r"[,\s\\]*?\(?"
+# Text that restricts the answer, as in "for all odd n". After an "=", it is about another solution.
+_RESTRICTION = r"[^=]*(?:odd|even|prime|except)"
+# The text up to the next solution or the end of the expression. It must have no "=".
+_REST_OF_CLAUSE = rf"[^=]*?(?={_NEXT_SOLUTION}|$)"
 
 _CONVERT_WORDS: list[_Step] = [
     # 1 \text{ or } 2 -> 1, 2
@@ -225,17 +233,9 @@ _CONVERT_WORDS: list[_Step] = [
         rf"(?<=\d)\\? ?(?:{TEXT_COMMAND}\{{ ?{_SCALE_WORD}\b[a-z ]*\}}|{_SCALE_WORD}\b)",
         _as_power_of_ten,
     ),
-    # f(x) = x \text{ for all } x -> f(x) = x
-    (
-        r"(?<=[^\s,(\\])"  # A formula must come first, so "for all x, ..." is left as it is.
-        r"[,\s\\]*?\(?"  # Any commas, spaces (also "\ ") and opening bracket before "for all".
-        rf"{_FOR_ALL}"
-        # "For all odd n" restricts the answer, and stays. The search for such a word stops at the
-        # next "=", since any words after that may belong to another solution.
-        r"(?![^=]*(?:odd|even|prime|except))"
-        rf"[^=]*?(?={_NEXT_SOLUTION}|$)",  # The rest of the clause, which must have no "=".
-        "",
-    ),
+    # f(x) = x \text{ for all } x -> f(x) = x. The clause stays if no formula precedes it, or if it
+    # has a restriction.
+    (f"(?<={_FORMULA_END}){_GAP}{_FOR_ALL}(?!{_RESTRICTION}){_REST_OF_CLAUSE}", ""),
 ]
 
 # These steps read numbers in Chinese, Japanese and Korean. 3만 원 is "30,000 won".

@@ -19,8 +19,10 @@ _TAIL_LENGTH = 4000
 _POWER = r"(?:(?<=[\d)])|(?<=(?<![A-Za-z])[A-Za-z]))\*\*(?:[\d(]|[A-Za-z](?![A-Za-z]))"
 # A bold number with its unit directly after it, as in **5**m, which is not the power 5**m.
 _BOLD_BEFORE_UNIT = re.compile(r"(?<!\S)\*\*(?P<number>[\d.,]+)\*\*(?=[A-Za-z]+\b(?!\*))")
+# A ** with a digit or a bracket on both sides, as in 2**3 or (a)**(b).
+_POWER_SIGN = r"(?<=[\d)])\*\*(?=[\d(])"
 _MARKUP = re.compile(
-    rf"(?!{_POWER})\*\*"  # Markdown's ** for bold.
+    rf"(?!{_POWER_SIGN})\*\*"  # Every other ** is taken for Markdown's mark for bold.
     r"|__|`"  # Markdown's other mark for bold, and its mark for code.
     r"|\$?\\boxed\{ ?\}\$?"  # An empty box.
 )
@@ -193,13 +195,11 @@ _CJK_RANGES = r"\u3000-\ud7af\uff00-\uffef"  # The scripts, and their wide punct
 _WORD_END = (
     r"(?:\Z"  # The end of the text.
     r"|[\x00-\x20]"  # An ASCII space or control character, such as a line break.
-    r"|[\u3000-\U0010ffff])"  # A CJK character, or any later one, such as most emoji.
+    r"|[\u3000-\U0010ffff])"  # A CJK character or a later one, so that most emoji end a word.
 )
 _FINAL_PUNCTUATION = rf"[{_PUNCTUATION}](?={_WORD_END})"
-_WORD = (
-    rf"[^\s{_CJK_RANGES}]+?"  # Anything but white space and CJK text,
-    rf"(?=[{_PUNCTUATION}]?{_WORD_END})"  # up to the word's end or its final punctuation mark.
-)
+_WORD_CHARACTER = rf"[^\s{_CJK_RANGES}]"  # Anything but white space and CJK text.
+_WORD = rf"{_WORD_CHARACTER}+?(?={_FINAL_PUNCTUATION}|{_WORD_END})"
 # Finds "is", "3.5" and "." in "is 3.5.", and only "3" in "答案是3个".
 _WORD_OR_PUNCTUATION = re.compile(f"{_FINAL_PUNCTUATION}|{_WORD}")
 

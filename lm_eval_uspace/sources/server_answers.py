@@ -32,7 +32,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 _N_REPLAYED_FIRST = 8
 # Stands in for an unknown token count. It is enough for one token of text and the stop token.
 _PLACEHOLDER_LENGTH = 2
-# The value of `Setup.form` for our tasks. Built-in tasks have other values.
+# `Setup.form` says what a prompt holds. Only our tasks have the form "user", a plain user message.
 _OUR_TASKS_FORM = "user"
 
 
@@ -84,7 +84,7 @@ class ServerAnswers:
         """
         retries, others = [], []
         for request in requests:
-            will_be_sent = not _has_stored_completion(request)
+            will_be_sent = request.reuse is None  # There is no stored completion to reuse.
             if will_be_sent and self.store.has_failed(request, self.builder.body(setup, request)):
                 retries.append(request)
             else:
@@ -95,9 +95,10 @@ class ServerAnswers:
         self, setup: Setup, requests: Sequence[AnswerRequest], monitor: GenerationMonitor
     ) -> RequestCompletions:
         """Yield (request, completion) for the stored completions, and then for the new ones."""
-        # Make both lists before the first yield, since saving a trace clears `request.reuse`.
-        stored = [request for request in requests if _has_stored_completion(request)]
-        to_fetch = [request for request in requests if not _has_stored_completion(request)]
+        # `request.reuse` is the plan to reuse a stored completion. Saving a trace resets it to
+        # None, so both lists must be made before the first yield.
+        stored = [request for request in requests if request.reuse is not None]
+        to_fetch = [request for request in requests if request.reuse is None]
         for request in stored:
             completion = self._read_or_fetch(setup, request)
             self._check_for_bad_setup(setup, request, completion)
@@ -201,9 +202,8 @@ class ServerAnswers:
         self, completion: Completion, stop_strings: Sequence[str]
     ) -> None:
         """Raise or warn if a completion with thinking shows that the run needs `thinking=True`."""
-        # This completion reached its marker, but a stop string could end a later one before that.
-        # With no opening tag either, its thinking would pass for an answer. `thinking=True`
-        # prevents this, because an answer without the marker then fails.
+        # Some models write "Hm.</think>Paris". If a stop string cut that to "Hm", nothing would
+        # show that "Hm" is thinking. With `thinking=True`, a text without the marker fails instead.
         if stop_strings and _thinking_began_in_prompt(completion.content):
             raise UspaceError(
                 "This model's chat template starts the thinking in the prompt. A stop string "
@@ -218,11 +218,6 @@ class ServerAnswers:
                 "This model thinks, and an answer hit the budget. Add thinking=True to "
                 "--model_args for a thinking model's budget and sampling, or set max_gen_toks."
             )
-
-
-def _has_stored_completion(request: AnswerRequest) -> bool:
-    """Return whether `CompletionReuse.plan` has found a completion for the request."""
-    return request.reuse is not None
 
 
 def _stop_strings(setup: Setup, request: AnswerRequest) -> Sequence[str]:

@@ -112,9 +112,11 @@ def graded_by(rule: str, table: AnswerTable, cells: list[ScoredCell]) -> list[Sc
 
 
 def _regrade(rule: str, table: AnswerTable, cell: ScoredCell, alpha: float) -> ScoredCell:
-    """Return a copy of the cell with `rule`'s verdicts, and each answer's class updated."""
-    # Under `LABELS`, an answer's verdict is a person's label if it has one. The other answers are
-    # still graded by the cell's current rule.
+    """Return a copy of the cell with `rule`'s verdicts, and each answer's class updated.
+
+    `rule` is a key of `answer.verdicts`: the name of a grading rule, or `LABELS`. The verdict under
+    `LABELS` is a person's label if there is one, and otherwise that of the cell's current rule.
+    """
     uses_labels = rule == LABELS
     rule_for_unlabelled = cell.info.rule if uses_labels else rule
     info = replace(cell.info, rule=rule_for_unlabelled, uses_labels=uses_labels)
@@ -136,12 +138,14 @@ def _regrade(rule: str, table: AnswerTable, cell: ScoredCell, alpha: float) -> S
         ),
         # By convention, `WRONG` is also True for an answer that has no verdict.
         columns.WRONG: [not verdict.correct for verdict in verdicts] + [True] * cell.n_missing,
-        # This flag marks the failed answers whose `WRONG` holds a grade from lm-eval. The new
-        # `WRONG` comes only from `answer.verdicts`, which never grade a failed answer.
+        # lm-eval can grade even a failed answer, such as a truncated one, and this flag says that
+        # `WRONG` holds such a grade. But `verdicts` never grade a failed answer.
         columns.FAILED_BUT_GRADED: False,
     }
-    # `classify_cell` tests whether the labelled answers are a random sample. For this it needs
-    # `origins`, which marks the labels taken from an identical answer of another run or seed.
-    origins = table.runs[info.key].label_origins if uses_labels else None
+    origins = None
+    if uses_labels:
+        # The test for a biased sample needs to know which labels came from another run or seed.
+        run_facts_by_cell = table.runs
+        origins = run_facts_by_cell[info.key].label_origins
     info, rows = classify_cell(info, rows.assign(**changes), origins, alpha)
     return ScoredCell(info, rows.iloc[:n_present])

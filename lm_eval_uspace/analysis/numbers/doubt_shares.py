@@ -1,7 +1,7 @@
 """Compare the four categories of doubt in the right and wrong answers of one model to one task.
 
-Each token has a *share* for each category, which says how its doubt divides among them. The shares
-are averaged in each tenth of the thinking, and compared at the read-out.
+Each token's doubt divides into four *shares*, one for each category, which sum to 1. The shares are
+averaged in each tenth of the thinking, and compared at the read-out.
 """
 
 from dataclasses import dataclass
@@ -35,10 +35,7 @@ _ShareKey = tuple[str, str, _Stage]
 
 @dataclass(frozen=True)
 class DoubtShares:
-    """How the doubt divides among its categories, in the scored answers of all seeds.
-
-    Each token has a *share* for each of the four categories, and these shares sum to 1.
-    """
+    """How the doubt divides among its categories, in the scored answers of all seeds."""
 
     by_tenth_of_thinking: dict[tuple[str, str, int], Interval]
     """The mean share by (category, "right" or "wrong", tenth). The tenths are numbered 1 to 10."""
@@ -117,5 +114,7 @@ def _series_of_means(
     All arrays get the same resamples, so that one series can be subtracted from another.
     """
     stacked = np.vstack(list(shares.values()))
-    series = mean_series(stacked, scope.resamples, scope.seed, number_questions(question_keys))
+    question_numbers = number_questions(question_keys)  # Answers to one question share a number.
+    bootstrap_seed = scope.seed
+    series = mean_series(stacked, scope.resamples, bootstrap_seed, question_numbers)
     return dict(zip(shares, series, strict=True))

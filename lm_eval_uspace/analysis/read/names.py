@@ -21,6 +21,7 @@ from lm_eval_uspace.utils.grouping import group_by
 Version = list[RawCell]
 """The cells of one task that have the same hash of their questions. See `_content_hashes`."""
 _TAG_LENGTH = 8  # A version's tag is this many hex digits of the hash of its questions.
+_NO_FILE = Path()  # What `Cell.file` returns if no question file is known.
 
 
 class _Variant(NamedTuple):
@@ -120,8 +121,8 @@ def _task_names(task: str, cells: list[RawCell]) -> dict[RawCell, str]:
     files = _short_paths([_stored(cell).file() for cell in latest_cells])
     names: dict[RawCell, str] = {}
     for family, file, latest in zip(families, files, latest_cells, strict=True):
-        # Two different files can get the same short path, such as `quiz.csv`. A hash then takes the
-        # place of the folder, as in `1a2b3c4d/quiz.csv`.
+        # If a file's folder is unknown, `files` holds bare names, and two of them can be equal. A
+        # hash then tells them apart, as in `1a2b3c4d/quiz.csv`.
         if files.count(file) > 1:
             file = f"{hashes[latest][:_TAG_LENGTH]}/{file}"
         name = f"{task} ({file})" if len(families) > 1 else task
@@ -155,9 +156,9 @@ def _content_hashes(cells: list[RawCell]) -> dict[RawCell, str]:
     The hash normally ignores few-shot examples, because `--seed` selects those examples, and runs
     that differ only in their seed must remain one task.
 
-    But two cells with the same questions, variant and seed would then get the same name. Only
-    their examples can tell them apart, so in that case the hash includes the examples. This applies
-    to all cells with these questions, so that cells with equal examples still get equal hashes.
+    But the examples also depend on `--samples` and on the number of processes. Two cells that
+    differ only in these would get the same name. In that case, the hash includes the examples for
+    all cells with these questions, so that cells with equal examples still get equal hashes.
     """
     hashes = {}
     # `questions_sha256` leaves out the few-shot examples, and `content_sha256` includes them.
@@ -177,12 +178,12 @@ def _is_related(first: Version, second: Version) -> bool:
     """Return whether two versions come from one file, by its path or by their questions."""
     first_files = {_stored(cell).file() for cell in first}
     second_files = {_stored(cell).file() for cell in second}
-    # `file()` is the empty `Path()` for a task such as gsm8k, which reads no file of the user's.
-    # All versions of such a task are related.
-    has_no_file = Path() in (first_files | second_files)
+    # If either version has no file, as with gsm8k, their common task name is enough to relate them.
+    if _NO_FILE in first_files or _NO_FILE in second_files:
+        return True
     # Only an absolute path identifies a file. Older releases stored a bare name such as `quiz.csv`.
     share_an_absolute_path = any(file.is_absolute() for file in first_files & second_files)
-    if has_no_file or share_an_absolute_path:
+    if share_an_absolute_path:
         return True
     first_questions, second_questions = _question_keys(first), _question_keys(second)
     # They must share over half of the larger version's questions. Half of the smaller version is

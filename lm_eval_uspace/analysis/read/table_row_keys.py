@@ -23,7 +23,7 @@ from lm_eval_uspace.utils.errors import UspaceError
 
 
 def cell_key_and_id_by_row(table: ScoreTable, input_number: int) -> list[tuple[CellKey, str]]:
-    """Return, in the table's order, the cell key and id that `read_score_table` gives each row."""
+    """Return each row's cell key and id, in the table's order. See `read_ids` for the ids."""
     cell_key_at = {}
     for cell_key, positions in group_positions_by_cell(table).items():
         for position in positions:
@@ -33,7 +33,11 @@ def cell_key_and_id_by_row(table: ScoreTable, input_number: int) -> list[tuple[C
 
 
 def read_ids(table: ScoreTable, input_number: int) -> list[str]:
-    """Return the rows' ids, or generate ids if the table has none."""
+    """Return the rows' ids, or generate ids such as "table2-row00000001" if the table has none.
+
+    `input_number` says which of the user's inputs the table is. It keeps the generated ids of
+    different tables apart.
+    """
     ids = _read_filled_column(table, columns.ID)
     if ids is None:
         # The leading zeros make the ids sort in the table's order.
@@ -78,7 +82,8 @@ def _read_filled_column(table: ScoreTable, column: str) -> list[str] | None:
     texts = table.texts(column)
     if not any(texts):
         return None
-    table.refuse(np.array(texts, dtype=object) == "", f"`{column}` is blank. Fill it in")
+    is_blank = np.array(texts, dtype=object) == ""
+    table.refuse(is_blank, f"`{column}` is blank. Fill it in")
     return texts
 
 

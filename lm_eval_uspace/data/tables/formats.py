@@ -24,14 +24,8 @@ _CSV_QUOTING_EXAMPLE = '"""Jaws"" is by whom?"'
 # The non-numeric values that the R language writes to a CSV file: quoted text, and R's constants.
 _R_VALUE = re.compile(r'"[^"]*"|NA|TRUE|FALSE|NaN|Inf')
 _QUOTED_TEXT_OR_NA = re.compile(r'(?P<quoted>"[^"]*")|NA')
-# A character that shows a value to be a word, and not a number.
-_NON_NUMERIC_WORD_CHARACTER = re.compile(
-    r"[^"  # Any character except:
-    r"\W"  # punctuation and white space,
-    r"\d"  # digits,
-    r"eE"  # and the exponent's letter, as in 1e-5.
-    r"]"
-)
+_NUMBER_CHARACTER = r"[\deE]"  # A digit, or the e of an exponent, as in 1e-5.
+_LETTER_OF_A_WORD = re.compile(rf"(?!{_NUMBER_CHARACTER})\w")
 # Removed from each xlsx value: Excel's escape for a carriage return, and the time of day that
 # Python adds to a plain date.
 _XLSX_NOISE = re.compile("_x000D_| 00:00:00$")
@@ -89,7 +83,7 @@ def delimited_rows(
     `text` is normally the whole file. For a large file, `text` may be only the first chunk, and
     `rest` then yields the other chunks.
     """
-    # The last entry of `lines` is all the rest of the text.
+    # Only the top lines are split off. The last entry of `lines` holds all the text below them.
     lines = text.split("\n", maxsplit=HEADER_WITHIN_LINES)
     candidates = []
     for index, line in enumerate(lines[:HEADER_WITHIN_LINES]):
@@ -149,7 +143,7 @@ def _without_r_missing_values(text: str) -> str:
     words are R's constants, such as NA and TRUE.
     """
     without_r_values = _R_VALUE.sub("", text)
-    has_unquoted_words = _NON_NUMERIC_WORD_CHARACTER.search(without_r_values)
+    has_unquoted_words = _LETTER_OF_A_WORD.search(without_r_values)
     if has_unquoted_words:
         return text
     # There is no unquoted word such as NAME, so each NA outside quotes is a missing value.

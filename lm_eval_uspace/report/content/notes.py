@@ -133,11 +133,12 @@ def _weak_length_control(analysis: Analysis) -> Iterator[str]:
 
     A bin is *usable* if it has at least 20 answers, with both right and wrong ones among them.
     """
-    # Cells with the same note are listed together. The note is None if there is nothing to report.
-    by_problem = group_by(
-        analysis.cells,
-        lambda cell: collapsed_bins_note(cell.wrong[cell.scored], cell.length[cell.scored]),
-    )
+
+    def collapsed_bins_problem(cell: ScoredCell) -> str | None:
+        return collapsed_bins_note(cell.wrong[cell.scored], cell.length[cell.scored])
+
+    # Cells with the same problem share one note.
+    by_problem = group_by(analysis.cells, collapsed_bins_problem)
     for problem, cells in by_problem.items():
         if problem:
             yield f"{truncate_text('; '.join(cell.name for cell in cells))}: {problem}."
@@ -162,9 +163,8 @@ def _repeats_and_lacking_answers(analysis: Analysis) -> Iterator[str]:
         for sentence in repeat_sentences(scope.cells):
             yield f"{scope.name}: {sentence}"
     for cell in analysis.cells:
-        # A *missing* answer, whose request broke off, is always noted. Other lacking answers, such
-        # as those that await a label, are noted only if there are many.
-        if cell.n_missing or cell.lacks_many_answers:
+        has_request_that_broke_off = cell.n_missing > 0
+        if has_request_that_broke_off or cell.lacks_many_answers:
             problem = describe_lacking_answers([cell])
             yield f"{cell.name}: {problem}. {describe_how_to_complete([cell])}"
 

@@ -217,7 +217,11 @@ class FeatureGaps(ScoringMethod):
         training: TrainingSet,
         dropped_from_training: set[TraceRef],
     ) -> dict[TraceRef, MethodResult]:
-        """Train on `training`, and return a result for each trace that has its ordinary states."""
+        """Train on `training`, and return a result for each trace that has its ordinary states.
+
+        `dropped_from_training` holds the traces that were chosen for training, but whose replay
+        failed or gave non-finite values. Their results count them as "not_trained_on".
+        """
         store = self._state_store
         replayed = [ref for ref in trace_refs if store.has(ref, with_gaps=False)]
         finite = [ref for ref in replayed if store.is_finite(ref, with_gaps=False)]
@@ -284,7 +288,7 @@ class FeatureGaps(ScoringMethod):
             excluded_questions = {_full_question(ref) for ref in self.refs_by_cell[cell]}
 
         grader = self.scoring.grader(training_cell)
-        # These are the answers that a report counts as right or wrong.
+        # The ids of the answers that a report counts as right or wrong. A biased sample has no ids.
         allowed_ids = self.scoring.training_sample(training_cell).item_ids
         training = {}
         for trace_ref in self.refs_by_cell[training_cell]:
@@ -365,9 +369,9 @@ def _assign_folds_by_question(
     # Each question is placed in a fold according to its first trace.
     first_refs = [refs[0] for refs in refs_by_question.values()]
     is_wrong_or_none = [training.get(ref) for ref in first_refs]  # None if it is not trained on.
-    # Each trace's seed serves as a reproducible random number.
-    draws = [ref.random_seed("fold") for ref in first_refs]
-    question_folds = assign_folds(is_wrong_or_none, draws)
+    # `random_seed` derives a reproducible random number from the item and the cell's seed.
+    random_numbers = [ref.random_seed("fold") for ref in first_refs]
+    question_folds = assign_folds(is_wrong_or_none, random_numbers)
 
     fold_by_ref = {}
     for refs, fold in zip(refs_by_question.values(), question_folds, strict=True):

@@ -9,9 +9,10 @@ a set of request fields that turns the thinking on or off, such as `reasoning_ef
 request has only a prompt and a budget.
 """
 
-from bisect import bisect_left
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from lm_eval_uspace.sources.chat.client import ChatClient
@@ -107,7 +108,7 @@ class ServerProbe:
             # models take `logprobs` and `temperature` only while their thinking is off.
             if thinking is not None:
                 self.find_switch(thinking, marker)
-            completion = self._find_fields(self.traits.switch_fields(thinking))
+            completion = self._find_fields_under_switch(self.traits.switch_fields(thinking))
         except RefusedError:
             return ServerTraits(thinks=bool(thinking))
 
@@ -116,6 +117,7 @@ class ServerProbe:
         with suppress(RefusedError):
             if "temperature" not in self.traits.refused and not self._repeats_at_zero(thinking):
                 ignored.append("temperature")
+        # The user's choice counts even if no switch had an effect on the easy question.
         thinks = _shows_thinking(completion, marker) if thinking is None else thinking
         caveat = self._logprobs_caveat(completion)
         return replace(self.traits, thinks=thinks, why_no_logprobs=caveat, ignored=ignored)
@@ -136,7 +138,7 @@ class ServerProbe:
     def find_fields(self) -> ServerTraits:
         """Probe only for which request fields the server takes, without any thinking switch."""
         try:
-            self._find_fields(switch={})
+            self._find_fields_under_switch({})
         except RefusedError:
             return ServerTraits()
         return self.traits
@@ -144,8 +146,8 @@ class ServerProbe:
     def find_switch(self, thinking: bool, marker: str | None = None) -> None:
         """Record in `traits` which of `THINKING_SWITCHES` sets the thinking as the user wants.
 
-        The switches are tried in order until one is good enough. The one with the best
-        `_SwitchResult` is recorded, or None if the server refused every switch that was tried.
+        The switches are tried in order until one is good enough. If none is, the one with the best
+        `_SwitchResult` is still recorded. If all were refused, None is recorded.
 
         Raises:
             RefusedError: If the server refuses even a bare request.
@@ -189,7 +191,7 @@ class ServerProbe:
         has_effect = _shows_thinking(completion, marker) == thinking
         return _SwitchResult(has_effect, accepts_fields)
 
-    def _find_fields(self, switch: Json) -> Completion:
+    def _find_fields_under_switch(self, switch: Json) -> Completion:
         """Record in `traits` which fields the server accepts together with `switch`.
 
         Returns:
@@ -238,19 +240,13 @@ class ServerProbe:
             fields = merged_fields(switch, accepted, {name: value})
             return self.try_easy(SHORT_BUDGET, fields) is not None
 
-        def refuses_top_logprobs(count: int) -> bool:
-            return not takes("top_logprobs", count)
-
         for name, value in wanted.items():
             if takes(name, value):
                 accepted[name] = value
             elif name == "top_k" and takes(name, 0):  # Some servers disable top-k with 0, not -1.
                 accepted[name] = 0
             elif name == "top_logprobs" and takes(name, 1):
-                # The server accepts 1 and refuses `value`. This binary search returns the first
-                # refused count from 2 to `value - 1`, or `value` if all of those are accepted.
-                smallest_refused = bisect_left(range(value), True, lo=2, key=refuses_top_logprobs)
-                accepted[name] = smallest_refused - 1
+                accepted[name] = _largest_accepted(partial(takes, name), accepted=1, refused=value)
         return accepted
 
     def _repeats_at_zero(self, thinking: bool | None) -> bool:
@@ -259,7 +255,7 @@ class ServerProbe:
         Two empty texts give False: a run relies on the temperature only if it was seen to work.
         """
         # `request_fields` gives the switch and the neutral values, as a run would send them. It
-        # gives None only before `_find_fields` has run, so `or {}` is just for the type checker.
+        # gives None only before the fields are probed, so `or {}` is just for the type checker.
         switch_and_neutral = self.traits.request_fields(thinking) or {}
         fields = merged_fields(switch_and_neutral, self.common_fields, {"temperature": 0.0})
         texts = []
@@ -329,6 +325,17 @@ class ServerProbe:
             f"{self.server.base_url} failed on the short requests that find out what it does: "
             f"{failure}\nOnce it answers, run the same command again."
         )
+
+
+def _largest_accepted(accepts: Callable[[int], bool], accepted: int, refused: int) -> int:
+    """Find the largest accepted number by binary search between an accepted and a refused one."""
+    while accepted + 1 < refused:
+        middle = (accepted + refused + 1) // 2
+        if accepts(middle):
+            accepted = middle
+        else:
+            refused = middle
+    return accepted
 
 
 def _is_refusal(error: FailedRequestError, fields: Json) -> bool:

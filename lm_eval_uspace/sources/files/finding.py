@@ -111,7 +111,7 @@ def find_answers(
             f"There is no answer to import in {', '.join(map(str, paths))}. "
             f"{SUPPORTED_FORMATS_HINT}"
         )
-    # A task that was not loaded with `--metadata`, as in an lm-eval log, needs the rule too.
+    # The grading rule in `--metadata` applies to every task, including those from lm-eval's logs.
     grading_rule = options.metadata.get("grading")
     for group in cell_groups:
         group.task = replace(group.task, grading=grading_rule)
@@ -229,7 +229,7 @@ def _detect_format(file: Path) -> _Format:
 def _is_json(file: Path) -> bool:
     """Return whether a file starts like JSON, or has a name such as `out.jsonl`."""
     starts_like_json = table_format(file) == "json"
-    # Without the name, an empty or malformed JSON file would be read as CSV.
+    # The name is checked too, or an empty or malformed JSON file would be read as CSV.
     return starts_like_json or bool(_JSON_DATA_FILE_NAME.fullmatch(file.name))
 
 

@@ -86,7 +86,7 @@ def read_imported_table(collector: AnswerCollector, ratings: RatingReader) -> li
         collector.add(parsed_row)
     if any_row_has_token_count:
         return collector.groups
-    # `TEXT_IMPORT` makes the run measure length in characters instead.
+    # A group's `kind` is its import format. Under `TEXT_IMPORT`, length is measured in characters.
     return [replace(answers, kind=TEXT_IMPORT) for answers in collector.groups]
 
 
@@ -180,14 +180,15 @@ def _reword_why_signals_are_missing(completion: Completion) -> Completion:
     reason_by_signal["top_logprob"] = (
         f"a table does not hold the {TOP} most likely tokens at each step"
     )
-    if completion.logprob is None:
-        # `read_choices` dropped all the log-probabilities, as it does if all are 0. Its reason must
-        # not be reworded, because `Completion` recognises this case by the reason's exact text.
-        return replace(completion, lacks=reason_by_signal)
-    # The log-probabilities were kept, but some may be unknown. OpenAI writes -9999 for those.
-    for signal in completion.lacks:
-        if signal in ("logprob", "first_logprob"):
-            reason_by_signal[signal] = "the answer's `logprobs` have a blank or -9999 among them"
+    # If `read_choices` dropped the whole list, as it does if all values are 0, its reason is kept.
+    # `Completion.has_bare_zeros` depends on that reason's exact text.
+    has_logprob_list = completion.logprob is not None
+    if has_logprob_list:
+        # OpenAI writes -9999 for an unknown log-probability.
+        reason = "the answer's `logprobs` have a blank or -9999 among them"
+        for signal in ("logprob", "first_logprob"):
+            if signal in reason_by_signal:
+                reason_by_signal[signal] = reason
     return replace(completion, lacks=reason_by_signal)
 
 
