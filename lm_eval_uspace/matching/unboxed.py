@@ -19,10 +19,8 @@ _TAIL_LENGTH = 4000
 _POWER = r"(?:(?<=[\d)])|(?<=(?<![A-Za-z])[A-Za-z]))\*\*(?:[\d(]|[A-Za-z](?![A-Za-z]))"
 # A bold number with its unit directly after it, as in **5**m, which is not the power 5**m.
 _BOLD_BEFORE_UNIT = re.compile(r"(?<!\S)\*\*(?P<number>[\d.,]+)\*\*(?=[A-Za-z]+\b(?!\*))")
-# A ** with a digit or a bracket on both sides, as in 2**3 or (a)**(b).
-_POWER_SIGN = r"(?<=[\d)])\*\*(?=[\d(])"
 _MARKUP = re.compile(
-    rf"(?!{_POWER_SIGN})\*\*"  # Every other ** is taken for Markdown's mark for bold.
+    rf"(?!{_POWER})\*\*"  # Every other ** is taken for Markdown's mark for bold.
     r"|__|`"  # Markdown's other mark for bold, and its mark for code.
     r"|\$?\\boxed\{ ?\}\$?"  # An empty box.
 )
