@@ -26,6 +26,7 @@ from lm_eval_uspace.data.prompts import (
     with_passage_field,
     with_wording,
 )
+from lm_eval_uspace.data.tables.table import Value
 from lm_eval_uspace.utils.errors import UspaceError
 from lm_eval_uspace.utils.files import Json
 from lm_eval_uspace.utils.formatting import join_with_and
@@ -244,7 +245,7 @@ def _passage_text(context: str | Sequence[str] | None) -> str:
     """Turn one passage, several or none into one text, as is done for a file of questions."""
     if isinstance(context, str):
         return read_passage(context)
-    passages = list(context or ())
+    passages: list[Value] = list(context or ())
     return read_passage(passages)
 
 
