@@ -149,7 +149,7 @@ _REMOVE_TYPESETTING: list[_Step] = [
         _only_digits,
     ),
     # a \quad b -> a b. The lookbehind skips "\\,", which is a line break and then a comma.
-    (rf"(?<!\\)(?:\\[,;:]|\\q?quad\b|~){_SPACE}*", " "),
+    (rf"(?<!\\)(?:\\[,;: ]|\\q?quad\b|~){_SPACE}*", " "),
     # \cdots or ... -> \ldots
     (r"\\(?:[lc]?dots[bc]?)\b|\.\.\.", r"\\ldots "),
     # \mathrm{e} or {\rm e} -> e, and likewise for i and \pi. Each of the two forms has its own
