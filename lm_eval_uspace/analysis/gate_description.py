@@ -28,8 +28,6 @@ from lm_eval_uspace.utils.formatting import counted, percent, percent_with_symbo
 
 # The error rate of fewer kept answers than this is mostly noise, so no advice is based on it.
 _MIN_KEPT_FOR_RATE = 30
-# The test searches the candidate thresholds once from each of this many starting points.
-_N_SEARCHES = 2
 
 
 class _Candidate(NamedTuple):
@@ -133,8 +131,9 @@ def _candidates_with_reliable_rate(calibration: Calibration) -> list[_Candidate]
 
 def _advise_for_best_case(n_labelled: int, risk: float, level: float) -> str:
     """Say how many labels are needed even if every tested answer is kept and right."""
-    # The searches share the significance level equally (a Bonferroni correction).
-    alpha = (1 - level) / _N_SEARCHES
+    # The test corrects for trying many thresholds: the first to pass must do so at half of the
+    # significance level. See `highest_passing_threshold` in `stats/risk.py`.
+    alpha = (1 - level) / 2
     # With n kept answers and no error, the p-value is (1 - risk)^n. Solve p-value <= alpha for n.
     fewest_kept = math.ceil(math.log(alpha) / math.log(1 - risk))
     # The questions are split into `PARTS` equal parts, and the test gets all parts but one.
@@ -167,10 +166,11 @@ def counting_sentences(cells: list[ScoredCell]) -> Iterator[str]:
 
 def condition_sentences(conditions: GateConditions) -> Iterator[str]:
     """Say for which model, questions and wording the gate's risk is valid."""
+    grading_description = conditions.labels
     yield (
         f"The gate is valid for {conditions.model} under the same settings, on questions like the "
         "labelled ones. The gate is only as good as the grading of the labelled answers "
-        f"({_how_graded(conditions)})."
+        f"({_how_graded(grading_description)})."
     )
     if len(conditions.tasks) > 1:
         yield "The risk applies to all the tasks together. A single task can exceed it."
@@ -180,7 +180,7 @@ def condition_sentences(conditions: GateConditions) -> Iterator[str]:
         yield "The gate stores no prompt template. Use the same one as for the labelled questions."
 
 
-def _how_graded(conditions: GateConditions) -> str:
+def _how_graded(grading_description: str) -> str:
     """Turn a gate's stored description of its grading into a phrase for the user.
 
     With the grading rule `paper`, for example:
@@ -188,8 +188,8 @@ def _how_graded(conditions: GateConditions) -> str:
     - "paper" becomes "by paper".
     - "labels, and else paper" becomes "by your labels where there are any, and otherwise by paper".
     """
-    stored_description = conditions.labels
-    spelled_out = stored_description.replace(
-        f"{LABELS}, and else ", "your labels where there are any, and otherwise by "
+    stored_phrase = f"{LABELS}, and else "  # `LABELS` is the word "labels".
+    spelled_out = grading_description.replace(
+        stored_phrase, "your labels where there are any, and otherwise by "
     )
     return f"by {spelled_out}"

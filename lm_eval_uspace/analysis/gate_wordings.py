@@ -63,7 +63,8 @@ def _guess_wording(prompt: str, candidates: Sequence[str]) -> str | None:
 
 def _produces_prompt(wording: str, item: Item) -> bool:
     """Return whether filling in the wording from the item gives the item's prompt."""
-    if item.context and "{context}" not in wording:
+    has_no_place_for_passage = bool(item.context) and "{context}" not in wording
+    if has_no_place_for_passage:  # `fits_wording` could take the passage for part of the question.
         return False
     if wording in _DEFAULT_WORDINGS:
         # Items do not store their subject, so the default multiple-choice prompt cannot be rebuilt.
@@ -200,7 +201,7 @@ def _select_by_instruction(
     yes_no = candidates & {YES_NO_WORDING, with_passage_field(YES_NO_WORDING)}
     general = candidates - bare - yes_no
 
-    # A subkind that the caller names takes precedence over any guess.
+    # If the caller names a subkind, use the wording for it if the gate has one.
     if kind == "sentence" and general:
         return general
     if kind == "yes_no":
@@ -208,9 +209,9 @@ def _select_by_instruction(
     # By default our tasks add no instruction to a conversation, so neither does the gate.
     if is_conversation and bare:
         return bare
-    if kind != "sentence" and yes_no and _seems_to_ask_yes_or_no(question_text):
+    if yes_no and _seems_to_ask_yes_or_no(question_text):
         return yes_no
-    # A gate may have no general wording. It is still valid only for the wordings that it has.
+    # Without a general wording, use another of the gate's own, since it is valid only for those.
     return general or yes_no or bare
 
 

@@ -18,7 +18,7 @@ _PAPER_SEED = 42
 """The seed with which the paper draws its items."""
 _SEED_HEX_DIGITS = 15
 """Fifteen hexadecimal digits are 60 bits, which fit a signed 64-bit seed."""
-_MOST_SAMPLES = 10_000
+_MOST_REPETITIONS = 10_000
 """The factor by which `sample_seed` multiplies a seed, leaving room for this many repetitions."""
 _REPLACEMENT_FOR_SEED_ZERO = 10_000
 """An arbitrary number that users are unlikely to choose as a seed."""
@@ -80,19 +80,19 @@ def shuffle_key(item_id: str) -> bytes:
     return hashlib.sha256(f"order:{item_id}".encode()).digest()
 
 
-def sample_seed(seed: int, sample: int) -> int:
-    """Return the cell's seed for one repetition of a task. `sample` is the repetition's number.
+def sample_seed(seed: int, repetition: int) -> int:
+    """Return the cell's seed for one repetition of a task.
 
     A run stores one answer for each item and seed, so each repetition needs a seed of its own.
     Repetition 0 keeps `seed`, and the others append their number as four digits: 7, 70001, 70002.
     With plain counting (7, 8, 9), a run with seed 7 would share answers with a run with seed 8.
     """
-    if sample == 0:
+    if repetition == 0:
         return seed
     # With seed 0, repetition 7 would get the seed 7, which another run may well use. With the
     # replacement, it gets 100000007.
     leading_digits = _REPLACEMENT_FOR_SEED_ZERO if seed == 0 else seed
-    return leading_digits * _MOST_SAMPLES + sample
+    return leading_digits * _MOST_REPETITIONS + repetition
 
 
 def random_stream_seed(seed: int, task: str, item_id: str, sample: int | str = 0) -> int:
@@ -104,8 +104,8 @@ def random_stream_seed(seed: int, task: str, item_id: str, sample: int | str = 0
         seed: The cell's seed.
         task: The task's name.
         item_id: The item's id.
-        sample: A key that gives the same item further, independent seeds. The cell's own answer
-            always uses 0. An extra answer for a baseline uses a text such as "sample-3".
+        sample: Tells apart several generations for one item in one cell. It is 0 for the cell's own
+            answer, and a text such as "sample-3" for an extra answer that a baseline needs.
     """
     # `digest` is the SHA-256 of the list as JSON.
     hex_digest = digest([seed, task, item_id, sample])

@@ -65,7 +65,7 @@ class LabelCounts:
     withdrawn: int = 0
     """Rows that withdrew a label."""
     repeated: int = 0
-    """Edited rows that add nothing: their label is already stored, or there is none to withdraw."""
+    """Resubmitted rows whose label is still in force, and withdrawals with no label to withdraw."""
     outdated: int = 0
     """Resubmitted rows that were skipped, because their label has been changed or withdrawn."""
     on_failed_answers: int = 0
@@ -154,7 +154,10 @@ def _store_row(
     *,
     is_resubmitted: bool,
 ) -> None:
-    """Store an edited row as a label if it adds anything, and add the outcome to `counts`."""
+    """Store an edited row as a label or skip it, and add the outcome to `counts`.
+
+    A new row that says right or wrong is always stored, even if it agrees with the label in force.
+    """
     cell, trace = copies[0]  # Copies share their labels, so the first is enough.
     grader = graders[cell]
     labels = grader.store.labels
@@ -165,7 +168,7 @@ def _store_row(
         if history[-1].correct != row.correct:
             counts.outdated += 1
             return
-        if _history_lists_every_copy(history, copies):
+        if _is_each_copy_labelled_directly(history, copies):
             counts.repeated += 1
             return
 
@@ -193,15 +196,14 @@ def _store_row(
         counts.contradicting += 1
 
 
-def _history_lists_every_copy(history: list[Label], copies: _Copies) -> bool:
-    """Return whether each copy appears in the `given_for` of some label in `history`.
+def _is_each_copy_labelled_directly(history: list[Label], copies: _Copies) -> bool:
+    """Return whether each copy was itself labelled, and did not just inherit another copy's label.
 
-    `given_for` lists the copies that a person chose to label. The report needs that list to tell
-    whether a cell's labels are a biased sample. So a resubmitted row is stored again if it now
-    names a further copy, such as one in a newer run.
+    The difference matters because the report does not take inherited labels for a random sample.
+    So a resubmitted row is stored again if it now names a further copy, such as one in a newer run.
     """
-    listed = {place for label in history for place in label.given_for}
-    return all(Place.from_trace(cell, trace) in listed for cell, trace in copies)
+    labelled_places = {place for label in history for place in label.given_for}
+    return all(Place.from_trace(cell, trace) in labelled_places for cell, trace in copies)
 
 
 class _AssumedReportRule:
@@ -295,6 +297,7 @@ def _read_label_rows(
     reported_values = table.booleans(REPORTED_COLUMN) if has_reported else [None] * len(table.rows)
     # `booleans` gives None for a blank, but would refuse the word "withdraw".
     correct_values = _with_withdrawals_blanked(table).booleans("correct")
+    # A report's answers.csv has a column `gold`. We assume that a file from scratch has none.
     is_from_report = "gold" in table.columns
     must_infer_reported = is_from_report and not has_reported
 

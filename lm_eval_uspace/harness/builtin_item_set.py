@@ -43,7 +43,10 @@ class _TaskHashes(NamedTuple):
     It is "" for a run without `--samples`, lm-eval's option for running a subset of the items.
     """
     across_seeds: str = ""
-    """Like `across_subsets`, but it ignores the few-shot seed too, and needs no `--samples`."""
+    """Shared by runs that differ only in their few-shot seed, `--samples` and number of processes.
+
+    Every few-shot task has this hash.
+    """
 
 
 def identify_items(task: Task, request_build_options: Json) -> ItemSet:
@@ -73,7 +76,9 @@ def identify_items(task: Task, request_build_options: Json) -> ItemSet:
         ids_sha256=ids_sha256(item_ids),
         content_sha256=hashes.exact,
         part_of=hashes.across_subsets,  # Lets a report merge the subsets into one cell.
-        unworded_sha256=hashes.across_seeds,  # Lets a report treat the seeds as one task.
+        # "Unworded" here means without the few-shot examples that were drawn. This hash lets a
+        # report treat runs with different few-shot seeds as one task.
+        unworded_sha256=hashes.across_seeds,
     )
 
 

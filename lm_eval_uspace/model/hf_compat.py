@@ -7,6 +7,9 @@ of `HFLM` as a `Setup` and a marker.
 Throughout, `spec` describes the model and the user's `--model_args`, and `templated` says whether
 lm-eval applies the chat template to the task's prompts (`--apply_chat_template`). A *switch* is a
 variable of a chat template that turns thinking on or off, such as `enable_thinking`.
+
+A `ChatFormatter`'s `format` says what it does to a prompt: "template" applies the chat template,
+"plain" is for a model that has none, and "task" only tokenises a prompt that lm-eval has finished.
 """
 
 from dataclasses import replace
@@ -40,7 +43,7 @@ def builtin_task_formatter(spec: ModelSpec) -> ChatFormatter:
     Only the user's own arguments can set the switch, because `HFLM` reads no profiles.
     """
     users_template_args = dict(spec.builtin_task_args.get("chat_template_args", {}))
-    formatter = ChatFormatter(spec.tokenizer, "template", users_template_args)
+    formatter = ChatFormatter(spec.tokenizer, format="template", template_args=users_template_args)
     users_thinking_option = spec.requested_thinking
     if users_thinking_option is None:
         return formatter
@@ -77,7 +80,7 @@ def builtin_task_setup(
         )
     return Setup(
         generation,
-        form="raw",  # lm-eval passes finished prompts, which our engine only tokenises.
+        form="raw",  # Each item holds a finished prompt, so we apply no chat template to it.
         marker=marker,
         # With finished prompts, this field records how they were rendered and tokenised.
         template_args=_describe_prompting(spec, templated=templated),
@@ -88,8 +91,8 @@ def _think_budget_fields(
     spec: ModelSpec, think_budget: int | None, marker: ThinkingMarker | None
 ) -> Json:
     """Return the generation settings that force the marker after `think_budget` tokens."""
-    # This formatter makes no prompts. It only gives access to the tokenizer's chat template, which
-    # shows the white space that the model writes around the marker.
+    # `think_budget_fields` needs the formatter for its tokenizer, whose chat template shows the
+    # white space around the marker. Unlike "template", the format "task" also works without one.
     formatter = ChatFormatter(spec.tokenizer, format="task")
     return think_budget_fields(think_budget, formatter, marker)
 
@@ -198,9 +201,10 @@ def _marker_with_template(formatter: ChatFormatter, spec: ModelSpec) -> Thinking
     """Return the marker for the formatter's prompts, or None if the model does not think."""
     switch = thinking_switch(formatter)
     if not switch:
-        # `spec.options` includes the profile's defaults. They cannot make our prompts differ from
-        # those of `HFLM` here, because the template has no switch for them to set.
-        return _detect_marker(formatter, spec, thinks=spec.options.thinking)
+        # Without a switch, `thinking` cannot change the prompts. So it is safe to use the profile's
+        # value, although `HFLM` reads no profiles.
+        thinks_by_user_or_profile = spec.options.thinking
+        return _detect_marker(formatter, spec, thinks=thinks_by_user_or_profile)
     if _is_switched_on(formatter, switch):
         # Leave `thinks` to be inferred, because a system instruction can still turn thinking off.
         return _detect_marker(formatter, spec, thinks=None)

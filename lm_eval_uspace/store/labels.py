@@ -121,26 +121,25 @@ class LabelStore:
     def _ids_under_same_wording(self, cell: Cell, trace: Trace, place: Place) -> set[str]:
         """Return the ids of the labels that match an answer by `label_key` or by its place."""
         ids = set(self._ids_by_label_key.get(label_key(cell, trace), ()))
-        # An imported answer's `label_key` changes if a later import into its run folder adds, say,
-        # the system instruction. That folder's earlier labels are then found by their place.
+        # An imported answer's `label_key` changes if a later import adds, say, the system
+        # instruction. The answer's earlier labels are then found by their place.
         for label_id in self._ids_by_place.get(place, ()):
-            if self._folder_of(cell) in self._folders_by_label_id[label_id]:
+            # A place names its run only by the fingerprint, which another folder can have too.
+            is_in_own_folder = self._folder_of(cell) in self._folders_by_label_id[label_id]
+            if is_in_own_folder:
                 ids.add(label_id)
         return ids
 
     def _ids_with_same_golds(self, cell: Cell, trace: Trace) -> set[str]:
-        """Return the ids of the labels that apply to an answer through its `gold_key`.
-
-        A built-in task's own labels never apply in this way, but only by `label_key` or by place.
-        Such a task writes the system instruction into its prompt, where `gold_key` cannot see it,
-        so a label would otherwise still apply after the instruction was changed. A label from
-        another task does apply, since we take that task's prompt as just another wording.
-        """
+        """Return the ids of the labels that apply to an answer through its `gold_key`."""
         ids = set()
         for label_id in self._ids_by_gold_key.get(gold_key(cell, trace), ()):
             label = self._labels_by_id[label_id]
             is_from_same_task = any(place.task == cell.task for place in label.given_for)
             if cell.items.is_builtin and is_from_same_task:
+                # A built-in task writes the system instruction into its prompt, which `gold_key`
+                # does not cover. The task may have been run again with another instruction, so its
+                # own labels must match by `label_key` or by place.
                 continue
             # Take all labels with this `label_key`, so that no correction or withdrawal is missed.
             # A correction has another `gold_key` if the item's gold was edited in between.

@@ -54,7 +54,7 @@ def doubt_shares(scope: Scope) -> DoubtShares | None:
     """
     if any(cell.shares_by_tenth is None for cell in scope.cells):
         return None
-    # Use the same answers as the metrics: the scored ones, unless a cell's labels are too biased.
+    # `measured_rows` selects a cell's scored answers, or none if they are too biased a sample.
     cells = [cell.with_rows(cell.rows[cell.measured_rows]) for cell in scope.cells]
     # The shapes are [answers, tenths, categories], [answers, categories] and [answers].
     tenth_shares = np.concatenate([np.asarray(cell.shares_by_tenth) for cell in cells])

@@ -99,7 +99,7 @@ class _VoteArrays(NamedTuple):
     undecided: Bools
     scores: dict[str, Floats]
     questions: Ints | None
-    """The result of `question_numbers`."""
+    """A number for each item, shared by items with the same question. None if none repeats."""
 
 
 def votes(scope: Scope) -> VoteResults | None:
@@ -120,9 +120,10 @@ def votes(scope: Scope) -> VoteResults | None:
         return None
     results = _vote_results(scope, arrays, n_answers)
 
-    # `like_for_like` excludes the items that do not reach k. It also caps the number of answers, so
-    # that no item reaches the next group size, which is 2k.
-    capped_n_answers = np.minimum(n_answers, 2 * results.k - 1)
+    # `like_for_like` uses only the items that reach k, and only the group sizes up to k. Each item
+    # keeps as many answers as it can without reaching the next size.
+    next_size = 2 * results.k
+    capped_n_answers = np.minimum(n_answers, next_size - 1)
     n_answers_like_for_like = np.where(n_answers >= results.k, capped_n_answers, 0)
     if np.array_equal(n_answers_like_for_like, n_answers):  # It would only repeat `results`.
         return results
@@ -172,10 +173,9 @@ def _vote_arrays(scope: Scope, rows: pd.DataFrame) -> _VoteArrays:
 
 def _prediction_codes(predictions: pd.Series) -> Ints:
     """Number the distinct predictions: ["B", "", "A", "B"] gives [1, `_NO_PREDICTION`, 2, 1]."""
-    code_by_prediction = {"": _NO_PREDICTION}
-    for prediction in predictions:
-        if prediction not in code_by_prediction:
-            code_by_prediction[prediction] = len(code_by_prediction)
+    distinct = dict.fromkeys(prediction for prediction in predictions if prediction != "")
+    code_by_prediction = {prediction: code for code, prediction in enumerate(distinct, start=1)}
+    code_by_prediction[""] = _NO_PREDICTION
     return np.array([code_by_prediction[prediction] for prediction in predictions])
 
 
@@ -298,7 +298,7 @@ def _cautious_interval(
     widened to include 0. With few items, an interval that still has zero width gets NaN bounds.
     """
     # The sign test needs one value for each question. It ignores both NaN and 0.
-    if questions is None:
+    if questions is None:  # Each item is a different question.
         question_gains = item_gains
     else:
         sums_by_question = np.bincount(questions, weights=np.nan_to_num(item_gains))

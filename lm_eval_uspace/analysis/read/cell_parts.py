@@ -63,7 +63,7 @@ class ItemOutcomes(NamedTuple):
     damaged_files: list[Path]
     """The unreadable trace files of the items that have no answer."""
     n_pending: int
-    """How many items are left out because the run is unfinished."""
+    """How many items are left out because the run is unfinished, not counting damaged ones."""
 
 
 def read_items(
@@ -74,8 +74,8 @@ def read_items(
     Args:
         parts: The cell's parts.
         grader: Gives the verdicts.
-        only: The ids of the items to read, or None for all stored items. If the run stores traces,
-            the caller must ensure that every part has a readable trace for each of these ids.
+        only: The ids of the items to read, or None for all stored items. Give ids only with a
+            single part, and only for items whose answers are stored and readable.
         store_verdicts: Whether to save newly computed verdicts in the run folder.
     """
     stored = StoredItems()
@@ -114,9 +114,6 @@ def find_outcomes(
 
     attempted_ids = {*stored.records, *broken_off_ids, *damaged_ids}
     pending_ids = _pending_ids(planned_ids, attempted_ids)
-    # Every item after the first unattempted one is pending, even if its file is damaged. Such an
-    # item is reported only as damaged.
-    n_pending = len(pending_ids - damaged_ids)
     return ItemOutcomes(
         answered_ids=sorted(stored.records.keys() - pending_ids),
         missing_ids=sorted(broken_off_ids - pending_ids),
@@ -124,7 +121,7 @@ def find_outcomes(
             reason for item_id, reason in stored.problems.items() if item_id in broken_off_ids
         ),
         damaged_files=[damaged_by_stem[file_stem(item_id)] for item_id in sorted(damaged_ids)],
-        n_pending=n_pending,
+        n_pending=len(pending_ids - damaged_ids),
     )
 
 

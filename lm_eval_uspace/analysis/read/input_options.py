@@ -112,18 +112,20 @@ def _parse_same_task(option_value: str, tasks: list[str]) -> tuple[str, str]:
 def _with_task_name(cell: RawCell, new_task: str) -> RawCell:
     """Return a copy of the cell that belongs to another task.
 
-    The question keys in the column `QUESTION` are updated too, where they start with the task's
-    name: "old_task 17" becomes "new_task 17". A key has that prefix if its question is blank, or so
-    short that it may be an id. Any other key is the question's text or a hash.
+    The column `QUESTION` holds a *key* that identifies each row's question: its text, a hash, or
+    the task's name followed by an id. Keys of the last form are renamed too, so that "old_task 17"
+    becomes "new_task 17".
     """
     old_task = cell.info.task
+    keys_may_be_texts = cell.info.question_form == "text"
     keys = []
     for key in cell.rows[columns.QUESTION]:
-        has_prefix = key.startswith(f"{old_task} ")
-        if has_prefix and cell.info.question_form == "text":
-            # Unlike a hash, a text can start with the task's name by chance, as "translate this
-            # into French" does in a task "translate". `has_task_prefix` rejects such a long key.
-            has_prefix = has_task_prefix(key, old_task)
-        keys.append(key.replace(old_task, new_task, 1) if has_prefix else key)
+        if keys_may_be_texts:
+            # A text can start with the task's name by chance, as "translate this into French" does
+            # in a task "translate". So this test also requires the rest to look like an id.
+            names_task = has_task_prefix(key, old_task)
+        else:
+            names_task = key.startswith(f"{old_task} ")
+        keys.append(key.replace(old_task, new_task, 1) if names_task else key)
     rows = cell.rows.assign(**{columns.QUESTION: columns.text_column(keys)})
     return replace(cell, rows=rows).renamed(task=new_task)

@@ -144,7 +144,6 @@ def _summary_sentence(control: Control, scopes: Sequence[Scope]) -> str:
     control_title = score_title(control.name)
     scopes_by_score: dict[str, list[Scope]] = {}
     for scope in scopes:
-        # These are the scopes for which `_scope_sentence` gives no finding either.
         if not _has_control(scope, control) or scope.lacks_many_answers:
             continue
         for score in _scores_by_balanced_auroc(control, scope):
@@ -172,11 +171,14 @@ def _summary_sentence(control: Control, scopes: Sequence[Scope]) -> str:
 
 
 def _describe_scope_count(count: int, all_scopes: Sequence[Scope]) -> str:
-    """Return a number of scopes in the report's own words, as in "6 models" or "6 tables"."""
+    """Say over how many scopes a median is taken, as in "6 models" or "6 tables".
+
+    The report's reader does not know the word "scope", but sees one table for each scope.
+    """
     differ_only_in_model = len({scope.task for scope in all_scopes}) == 1
     if differ_only_in_model:
         return counted(count, "model")
-    return counted(count, "table")  # The section shows a control's table for each scope.
+    return counted(count, "table")
 
 
 def _scores_by_balanced_auroc(control: Control, scope: Scope) -> list[str]:
@@ -250,8 +252,7 @@ def _csv_rows(analysis: Analysis) -> Rows:
     controls = dict(analysis.controls)
     if analysis.entropy_control and ENTROPY not in controls:
         controls[ENTROPY] = analysis.entropy_control
-    # Fitted scores are never measured under these controls. `analysis.layout` would still fit them,
-    # which would slow down a caller who wants only these rows.
+    # These rows need no fitted scores. Avoid `analysis.layout`, whose first use trains them.
     scopes = analysis.unfitted_layout.tasks
     for scope in scopes:
         for control in controls.values():
@@ -287,8 +288,7 @@ def entropy_tables(analysis: Analysis) -> list[ReportTable]:
     control = analysis.entropy_control
     if control is None:
         return []
-    # The section on the lens reports on the means over tasks, and on any task that is in no mean.
-    main_scopes = analysis.layout.main
+    main_scopes = analysis.layout.main  # The scopes for which the report states a main result.
     rows = [
         _table_row(scope.name, control, scope, A_CONE)
         for scope in main_scopes

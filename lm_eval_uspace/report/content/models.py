@@ -117,8 +117,8 @@ def _paired_section(analysis: Analysis) -> Section:
     for task in tasks:
         tables.append(_accuracy_and_length_table(comparison, task, with_failed_title))
         tables.append(_auroc_gap_table(comparison, task, analysis.show))
-    # The paragraphs are in reverse order, so that the mean comes first.
-    sentences_by_task = {task: list(_describe_gaps(comparison, task)) for task in reversed(tasks)}
+    tasks_mean_first = reversed(tasks)
+    sentences_by_task = {task: list(_describe_gaps(comparison, task)) for task in tasks_mean_first}
     task_paragraphs = paragraphs_by_scope(sentences_by_task, named=True)
     return Section(
         "How do the two runs differ?",
@@ -143,11 +143,11 @@ def _describe_gaps(comparison: ModelComparison, task: str) -> Iterator[str]:
         return
     yield _accuracy_sentence(comparison, task)
     yield _length_sentence(comparison, task)
-    anchor_gap = gaps.get((ANSWERS, ANCHOR_RATE))
-    if anchor_gap is not None and not math.isnan(anchor_gap.value):
+    doubt_word_gap = gaps.get((ANSWERS, ANCHOR_RATE))  # Anchors are words that express doubt.
+    if doubt_word_gap is not None and not math.isnan(doubt_word_gap.value):
         yield (
             "A minus B in words that express doubt is "
-            f"{_gap_text(anchor_gap, _PER_THOUSAND)} per 1,000 words."
+            f"{_gap_text(doubt_word_gap, _PER_THOUSAND)} per 1,000 words."
         )
     ulens_gap = gaps.get(("ulens", _PLAIN_AUROC))
     if ulens_gap is not None and not math.isnan(ulens_gap.value):
@@ -215,8 +215,8 @@ def _verdict(gap: Interval) -> str:
 
 def _format_scaled(number: float, scale: float, *, signed: bool = False) -> str:
     """Format `number * scale` with the report's usual rounding: 0.0123 * 1000 gives "12.3"."""
-    # `percent` does the rounding. It also multiplies by 100, which the division cancels.
-    return percent(number * scale / _PERCENT, signed=signed)
+    scaled = number * scale
+    return percent(scaled / 100, signed=signed)  # `percent(x)` formats 100 * x, with no "%" sign.
 
 
 def _scaled_gap_entry(gap: Interval, scale: float) -> TableEntry:

@@ -162,10 +162,10 @@ class CompletionReader:
         """
         if not SPECIAL_TOKEN.fullmatch(piece):
             return True
-        # A marker or an opener can take several tokens. So we search for the token in two strings:
-        # the concatenation of all known markers and openers, and the user's marker.
-        delimits_thinking = piece in JOINED_MARKERS_AND_OPENERS or piece in (self.marker or "")
-        return delimits_thinking or piece in content
+        # These are substring tests, because a marker or an opener can take several tokens.
+        is_part_of_known_delimiter = piece in JOINED_MARKERS_AND_OPENERS
+        is_part_of_users_marker = piece in (self.marker or "")
+        return is_part_of_known_delimiter or is_part_of_users_marker or piece in content
 
     def _shows_thinking(self, text: str) -> bool:
         """Return whether the text has the user's marker, or thinking in any known format."""
@@ -299,30 +299,32 @@ def _apply_stop_strings(
     All tokens are kept if the answer cannot be located among them.
     """
     n_tokens = len(tokens.ends)
-    ends_and_strings = [
-        (answer.index(string) + len(string), string) for string in stop_strings if string in answer
-    ]
-    if completion.is_void or not ends_and_strings:
+    end_by_stop_string = {
+        string: answer.index(string) + len(string) for string in stop_strings if string in answer
+    }
+    if completion.is_void or not end_by_stop_string:
         return _Kept(answer, n_tokens, completion.finish)
 
     # Generation would have stopped as soon as any stop string was complete.
-    end, stop_string = min(ends_and_strings)
+    end_in_answer = min(end_by_stop_string.values())
+    ending_first = [string for string, end in end_by_stop_string.items() if end == end_in_answer]
+    stop_string = min(ending_first)  # A tie is broken alphabetically.
     if tokens.can_locate(answer):
-        n_tokens = tokens.index_completing(tokens.offset_of(answer) + end) + 1
-    return _Kept(answer[: end - len(stop_string)], n_tokens, finish="stop")
+        end_in_text = tokens.offset_of(answer) + end_in_answer
+        n_tokens = tokens.index_completing(end_in_text) + 1
+    return _Kept(answer[: end_in_answer - len(stop_string)], n_tokens, finish="stop")
 
 
 def _readout_index(tokens: _Tokens, split: SplitText, n_tokens: int) -> int:
-    """Return the index of the read-out's token, among the first `n_tokens` tokens.
-
-    If there is a marker but the server listed no tokens, the index is only a placeholder.
-    """
+    """Return the index of the read-out's token, among the first `n_tokens` tokens."""
     if not split.n_markers:
         index = n_tokens - 2  # The last token is treated as the stop token.
     elif split.answer in tokens.text:
         # Only white space lies between the marker's last token and the answer.
         before_answer = tokens.text[: tokens.offset_of(split.answer)]
-        index = tokens.index_completing(len(before_answer.rstrip()))
+        marker_end = len(before_answer.rstrip())
+        # If the server listed no tokens, their texts are placeholders, and so is this index.
+        index = tokens.index_completing(marker_end)
     else:
         index = 0  # The marker's position is unknown.
     return max(0, min(index, n_tokens - 1))

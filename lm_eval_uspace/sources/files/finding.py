@@ -69,8 +69,8 @@ class ImportOptions:
     stored_systems: Sequence[str]
     """The `system` setting, such as "Be brief.", of each run that was imported earlier.
 
-    A request's system message is either an instruction for the whole run, or a passage for one
-    question. A few new requests may not show which it is, but a match with an earlier run does.
+    A new request's system message that equals one of these is taken as the run's instruction.
+    It could otherwise be mistaken for a passage that belongs to one question.
     """
 
 
@@ -242,6 +242,7 @@ def _table_or_completions(first_record: Json) -> _Format:
 
     is_batch_output = "custom_id" in fields
     reports_error = bool(fields.get("error"))
+    # A service logs a request that timed out as {"request": {...}, "response": null}.
     is_timed_out_request = response is None and "request" in fields
     if is_batch_output or reports_error or is_timed_out_request:
         return _Format.COMPLETIONS

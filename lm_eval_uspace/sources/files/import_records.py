@@ -48,9 +48,10 @@ class ImportRecords(ReusePolicy):
     def accepts(self, setup: Setup, request: AnswerRequest, cell: Cell, trace: Trace) -> bool:
         """Return whether a stored trace can be reused instead of importing the request's answer.
 
-        `cell` holds the trace, and `request.cell` is the target of the import. The caller copies an
-        accepted trace from any other cell into the target cell. So if such a trace was made from
-        the same saved answer, this method also writes an import record to the target cell.
+        The trace is stored in `cell`. The import goes into the *target cell*, `request.cell`.
+
+        Side effect: if the trace is in another cell and was made from the same saved answer, an
+        import record is written to the target cell, because the caller will copy the trace there.
 
         Raises:
             UspaceError: If importing the answer would replace a different one.
@@ -69,15 +70,16 @@ class ImportRecords(ReusePolicy):
         record = _import_record(cell, answer)
         trace_was_imported = record.path.exists()
         is_same_answer = bool(record.read())  # False if the file is absent or has another hash.
-        is_target_cell = request.cell is not None and cell.path == request.cell.path
+        target_cell = request.cell
+        trace_is_in_target = target_cell is not None and cell.path == target_cell.path
         # The answer's hash does not cover the prompt, so the prompt must be compared as well.
         if is_same_answer and has_same_prompt:
-            if request.cell and not is_target_cell:
-                _import_record(request.cell, answer).write(self._record_fields(answer.item.id))
+            if target_cell and not trace_is_in_target:
+                _import_record(target_cell, answer).write(self._record_fields(answer.item.id))
             return True
-        # The import replaces the trace only in the target cell. That is harmless if the trace is
-        # void, or if we generated it and so can generate it again.
-        if is_target_cell and trace_was_imported and trace_has_answer:
+        # An imported answer would be lost for good, whereas one of our own can be generated again.
+        is_irreplaceable = trace_was_imported and trace_has_answer
+        if trace_is_in_target and is_irreplaceable:  # The import would overwrite this trace.
             raise UspaceError(
                 f"{answer.where}: {cell.path} has another answer to item {answer.item.id}, "
                 "which is kept. Import this one with another --seed, or another run_dir in "
