@@ -191,11 +191,11 @@ class ScoredCell:
         return self.scores[score] if score in self.scores else np.full(len(self.rows), np.nan)
 
     def aligned_column(self, score: str, *, controlled: bool) -> Floats | None:
-        """Return a fitted score's *aligned* values, which have no offsets between the folds.
+        """Return the *aligned* values of a weak fitted score, or None for any other score.
 
-        Each fold of the questions is scored by a different fit, and one fit may give higher values
-        than another. These offsets are negligible for a score that is clearly better than chance.
-        The result is None for such a score, and for any score that is not fitted.
+        A fitted score is *weak* if it is not clearly better than chance. Each fold of the questions
+        is scored by a different fit, and one fit may give higher values than another. These offsets
+        can pull a weak score's AUROC well below 0.5, so the aligned values have them removed.
 
         An aligned value is NaN wherever the score is NaN.
 
@@ -222,9 +222,9 @@ class ScoredCell:
 
     @property
     def measured_rows(self) -> Bools:
-        """The answers on which the scores' metrics are computed, normally the scored ones.
+        """A mask of the answers on which the scores' metrics are computed: the scored ones.
 
-        No answer is selected if the labelled answers are a biased sample and also cover too little
+        The mask is all False if the labelled answers are a biased sample and also cover too little
         of the cell, as when only the shortest tenth was labelled.
         """
         if self.info.shortfall.is_too_biased_to_measure:
@@ -259,7 +259,7 @@ class ScoredCell:
 
     @cached_property
     def finished_rows(self) -> Bools:
-        """The answers that the model finished, going by their status before grading.
+        """A mask of the answers that the model finished, going by their status before grading.
 
         A gate decides on new answers without grading them, so it can keep any of these. That
         includes an answer in which a rule later finds no prediction.

@@ -23,12 +23,13 @@ from lm_eval_uspace.store.verdicts import LABELS
 QuestionForm = Literal["identity", "text", "prompt"]
 """The form of a cell's *question keys*: strings that are equal for rows with the same question.
 
-Rows of different cells get the same matched id if their keys have the same form and are equal.
-
 - `identity`: a hash of the question's content, without the run's wording (`Item.identity`).
 - `text`: the question's text, as a score table gives it.
-- `prompt`: a hash of the whole prompt, or of unknown content. Such a key can depend on the wording,
-  so it only finds repeated questions within one cell. Across cells, the ids are used instead.
+- `prompt`: a hash of the whole prompt, or of unknown content.
+
+If two cells of a task both have the form `identity`, or both have `text`, rows with equal keys get
+the same matched id. A `prompt` key can depend on the wording, so it only finds repeated questions
+within one cell. Cells with that form are matched by their ids.
 """
 
 

@@ -36,7 +36,7 @@ HOW_TO_LABEL = (
     "`uspace grade FOLDER --labels answers.csv`."
 )
 NO_BINARY_METRIC_MESSAGE = f"none of its metrics is 0 or 1 on every item. {HOW_TO_LABEL}"
-"""Completes the message "TASK has no AUROC: " for a built-in task without a usable metric."""
+"""Why a built-in task has no AUROC. A caller puts words such as "TASK has no AUROC: " before it."""
 _LABELS_SUFFIX = f"+{LABELS}"
 _STORED_VERDICT_FIELDS = ("prediction", "correct", "reason", "by")
 _NO_JUDGE_MODEL = ""
@@ -199,11 +199,12 @@ class Grader:
     ) -> Verdict:
         """Return the verdict of one rule, whether or not the answer has a label.
 
-        An up-to-date verdict is reused. Otherwise, `keep` decides what happens:
+        A stored verdict is reused if it is up to date. Otherwise, a string rule grades the answer,
+        and `keep` says whether to store the new verdict.
 
-        - True: the answer is graded, if need be by the default judge, and the verdict is stored.
-        - False: nothing is stored, and no model runs. The `judge` rule then gives its outdated
-          verdict if there is one. Without one, an answer that needs the judge's model is ungraded.
+        The default judge's model runs only with `keep=True`. With `keep=False`, the `judge` rule
+        falls back on an outdated verdict. If there is none, an answer that needs the model is
+        ungraded.
         """
         verdict = self._verdict_without_grading(rule, cell, trace)
         if verdict is not None:
@@ -291,7 +292,7 @@ class Grader:
 
         `rule` is either the name of a metric or `JUDGE`.
         """
-        # `get` gives True or False, or None if lm-eval has not given this answer a 0 or 1.
+        # A metric is absent or None here if lm-eval has not given this answer a 0 or 1 for it.
         correct_by_metric = cell.task_verdicts(trace.item_id, trace.answer)
         if rule != JUDGE:
             return Verdict.from_task_metric(correct_by_metric.get(rule), rule)

@@ -53,9 +53,9 @@ _RESPELT_WORD = re.compile(
     r"(?:\w*(?:ry|ber)"  # The rest of a name that ends in "ry" or "ber", as January and October do.
     r"|ch|il|e|y|ust|t)?"  # The rest of March, April, June, July, August and "Sept".
 )
-# When a compound such as "sea horse" is matched with "seahorse", a part with fewer letters than
-# this counts as short.
-_LEAST_COMPOUND_PART = 3
+# The fewest letters in a part of a compound: "sea horse" matches "seahorse", but "to go" does not
+# match "Togo".
+_MIN_LETTERS_PER_PART = 3
 
 
 class _Reading(NamedTuple):
@@ -122,11 +122,11 @@ class _Phrase:
     def _may_join_by_chance(self, run: list[str]) -> bool:
         """Return whether a match that ignores spaces may be a coincidence of short words."""
         # The text "to go" must not match the gold "Togo".
-        if any(len(word) < _LEAST_COMPOUND_PART for word in run):
+        if any(len(word) < _MIN_LETTERS_PER_PART for word in run):
             return True
         # The text "Togo" must not match the gold "to go". The gold's last word is not checked, so
         # that the text "taekwondo" still matches the gold "tae kwon do".
-        return any(len(word) < _LEAST_COMPOUND_PART for word in self.head)
+        return any(len(word) < _MIN_LETTERS_PER_PART for word in self.head)
 
     def _korean_occurrences(self, text_words: list[str]) -> Iterator[Neighbours]:
         """Yield each occurrence of a phrase that ends in Hangul, and so may have an ending.
@@ -207,24 +207,22 @@ class SearchableText:
         if gold_has_numbered_name:
             occurrences |= self._with_plain_numbers._find_as_spelt(prepared.with_plain_numbers)
 
-        # Initials and dates may need respelling in the text alone, since a gold such as
-        # "JRR Tolkien" or "14 July" is already in the standard form.
-        gold_has_initials = prepared.with_joined_initials != gold
-        text_has_initials = self._with_joined_initials.text != self.text
-        if gold_has_initials or text_has_initials:
+        gold_has_spaced_initials = prepared.with_joined_initials != gold  # "J. R. R. Tolkien"
+        text_has_spaced_initials = self._with_joined_initials.text != self.text
+        if gold_has_spaced_initials or text_has_spaced_initials:
             joined_gold = prepared.with_joined_initials.strip()  # Joining turns "U. S." into "US ".
             if self._may_match_by_initials(gold, joined_gold):
                 occurrences |= self._with_joined_initials._find_as_spelt(joined_gold)
 
-        gold_has_values = prepared.with_plain_values != gold  # Dates or CJK numerals.
-        text_has_values = self._with_plain_values.text != self.text
-        if gold_has_values or text_has_values:
+        gold_has_respelt_values = prepared.with_plain_values != gold  # Dates or CJK numerals.
+        text_has_respelt_values = self._with_plain_values.text != self.text
+        if gold_has_respelt_values or text_has_respelt_values:
             occurrences |= self._with_plain_values._find_as_spelt(prepared.with_plain_values)
         if prepared.bare_number:
-            # The text may leave out the gold's counter, but must not have a different one: the gold
-            # 9월 ("month 9") matches the text "9", but not 9일 ("day 9").
+            # The text may leave out the gold's counter if the number stands alone: the gold 9월
+            # ("month 9") matches the text "9", but not 9일 ("day 9") or "9 apples".
             for before, after in self._with_plain_values._find_as_spelt(prepared.bare_number):
-                if _shows_no_counter(after):
+                if _number_stands_alone(next_word=after):
                     occurrences.add((before, after))
         return occurrences
 
@@ -345,8 +343,8 @@ def _prepared(gold: str) -> _PreparedGold:
     return _PreparedGold(gold)
 
 
-def _shows_no_counter(next_word: str) -> bool:
-    """Return whether `next_word`, which follows a number, shows that the number has no counter."""
+def _number_stands_alone(next_word: str) -> bool:
+    """Return whether the word after a number is absent, or is only a grammatical ending."""
     if next_word == "":  # The number ends the text.
         return True
     if next_word == "で":  # The Japanese です ("is") is split into the words で and す.

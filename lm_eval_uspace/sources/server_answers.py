@@ -30,8 +30,8 @@ from lm_eval_uspace.utils.errors import UspaceError
 # In a run with a replay, this many answers are replayed before any others are fetched. So if the
 # replay shows that the local weights are not the server's model, little money has been spent.
 _N_REPLAYED_FIRST = 8
-# Stands in for an unknown token count. It is enough for one token of text and the stop token.
-_PLACEHOLDER_LENGTH = 2
+# The length of the shortest ordinary answer: one token of text, and the stop token.
+_SHORTEST_ANSWER_LENGTH = 2
 # `Setup.form` says what a prompt holds. Only our tasks have the form "user", a plain user message.
 _OUR_TASKS_FORM = "user"
 
@@ -165,8 +165,9 @@ class ServerAnswers:
         """
         is_token_count_unknown = completion.length == 0
         if self.is_replayed and is_token_count_unknown:
-            # An answer without a token count is normally unusable, but the replay will supply one.
-            completion = replace(completion, length=_PLACEHOLDER_LENGTH)
+            # Without a token count, the answer would be judged unusable. The replay will supply the
+            # count, so assume one for this check.
+            completion = replace(completion, length=_SHORTEST_ANSWER_LENGTH)
         stop_strings = _stop_strings(setup, request)
         trace = self.reader.trace(
             completion, task=request.task, seed=request.seed, item=request.item, stops=stop_strings
@@ -202,9 +203,10 @@ class ServerAnswers:
         self, completion: Completion, stop_strings: Sequence[str]
     ) -> None:
         """Raise or warn if a completion with thinking shows that the run needs `thinking=True`."""
-        # Some models write "Hm.</think>Paris". If a stop string cut that to "Hm", nothing would
-        # show that "Hm" is thinking. With `thinking=True`, a text without the marker fails instead.
         if stop_strings and _thinking_began_in_prompt(completion.content):
+            # This completion shows a risk to the run's other answers. If a stop string cuts one of
+            # them before its marker, no tag is left to show that the text is thinking. With
+            # `thinking=True`, such a text counts as failed, and is not graded as an answer.
             raise UspaceError(
                 "This model's chat template starts the thinking in the prompt. A stop string "
                 "could end the text during the thinking, which would then be taken for the answer. "

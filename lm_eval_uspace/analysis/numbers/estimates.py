@@ -426,7 +426,6 @@ def _results_with_failed_answers(
         keys = [(ANSWERS, "acc_all"), *((name, AUROC_ALL) for name in score_names)]
         return dict.fromkeys(keys, _undefined_result(resamples))
 
-    # No answer awaits a judge or a label, so these are normally the scored and failed answers.
     is_decided = ~cell.undecided
     results = {(ANSWERS, "acc_all"): _accuracy(resampler, is_decided, resamples)}
     if cell.scored[is_decided].all():  # No answer failed, so `AUROC_ALL` is the ordinary AUROC.
@@ -441,7 +440,10 @@ def _results_with_failed_answers(
 def _aurocs_with_failed_answers(
     resampler: Resampler, score_names: list[str], resamples: int
 ) -> dict[str, BootstrapSeries]:
-    """Compute the `AUROC_ALL` of each score. It is NaN unless the failed answers have the score."""
+    """Compute the `AUROC_ALL` of each score. It is NaN unless the failed answers have the score.
+
+    The cell must be nearly fully graded, so that its answers are scored, failed or undecided.
+    """
     cell = resampler.cell
     has_score = {name: ~np.isnan(cell.scores[name]) for name in score_names}
     # An answer that failed because the model's logits were not finite never has a score other than
@@ -455,7 +457,6 @@ def _aurocs_with_failed_answers(
     rows = cell.scored | cell.failed
     all_series = resampler.score_series(defined_names, rows, ["auroc"], resamples)
     for name, (auroc_series,) in zip(defined_names, all_series, strict=True):
-        # The cell is nearly fully graded, so `~cell.undecided` is normally the same mask as `rows`.
         n_answers = int((has_score[name] & ~cell.undecided).sum())
         aurocs[name] = BootstrapSeries(auroc_series, n_answers)
     return aurocs

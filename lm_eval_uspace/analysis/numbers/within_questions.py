@@ -33,14 +33,17 @@ def aurocs_within_questions(scope: Scope) -> dict[str, Interval]:
     if scope.lacks_many_answers or not are_independent_samples(scope.cells):
         return {}
     rows = indexed_rows(scope.cells)
-    wrong = pivot(rows, rows[columns.WRONG], padding=False)
+    # `pivot` makes an array [items, answers]. If an item has fewer answers than another, its empty
+    # places are filled with the value `padding`.
+    wrong_by_item = pivot(rows, rows[columns.WRONG], padding=False)
     is_scored = answer_classes(rows) == counting.SCORED
     item_aurocs = []
     varies_within_items = {}
     for name in scope.scores:
-        # `within_auroc` skips NaN values, which here are the unscored answers and the padding.
         values = rows[columns.score_column(name)].where(is_scored)
-        item_aurocs.append(within_auroc(wrong, pivot(rows, values, padding=np.nan)))
+        # The unscored answers and the empty places are NaN, so `within_auroc` skips them.
+        values_by_item = pivot(rows, values, padding=np.nan)
+        item_aurocs.append(within_auroc(wrong_by_item, values_by_item))
         n_distinct_per_item = values.groupby(rows[ITEM_INDEX].to_numpy()).nunique()
         varies_within_items[name] = (n_distinct_per_item > 1).any()
     intervals = mean_intervals(scope, item_aurocs, question_numbers(rows))

@@ -156,16 +156,16 @@ def _content_hashes(cells: list[RawCell]) -> dict[RawCell, str]:
     The hash normally ignores few-shot examples, because `--seed` selects those examples, and runs
     that differ only in their seed must remain one task.
 
-    But the examples also depend on `--samples` and on the number of processes. Two cells that
-    differ only in these would get the same name. In that case, the hash includes the examples for
-    all cells with these questions, so that cells with equal examples still get equal hashes.
+    But the examples also depend on `--samples` and on the number of processes. So two cells can
+    have the same questions, variant and seed, and differ only in their examples. To keep those two
+    apart, every cell with these questions then gets a hash that includes its examples.
     """
     hashes = {}
     # `questions_sha256` leaves out the few-shot examples, and `content_sha256` includes them.
     by_questions = group_by(cells, lambda cell: _stored(cell).items.questions_sha256)
     for questions_hash, group in by_questions.items():
-        variants_and_seeds = {(_variant(cell), cell.info.seed) for cell in group}
-        names_would_clash = len(variants_and_seeds) < len(group)
+        by_variant_and_seed = group_by(group, lambda cell: (_variant(cell), cell.info.seed))
+        names_would_clash = any(len(alike) > 1 for alike in by_variant_and_seed.values())
         for cell in group:
             if names_would_clash:
                 hashes[cell] = _stored(cell).items.content_sha256

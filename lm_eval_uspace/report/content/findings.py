@@ -118,7 +118,7 @@ def _in_scope(comparisons: list[ScoreComparison], scope: Scope) -> list[ScoreCom
 def _result_sentences(scope: Scope, analysis: Analysis) -> list[str]:
     """State the accuracy and how well the scores do, or say why that is not possible."""
     opening = _how_many_scored(scope)
-    accuracy = scope.estimate(ANSWERS, "acc").value  # `ANSWERS` stands in for a score's name.
+    accuracy = _accuracy(scope).value
     if scope.lacks_many_answers:  # Some cell lacks over 1% of its answers.
         return [f"{opening}. {why_no_finding(scope)}", describe_how_to_complete(scope.cells)]
     if math.isnan(accuracy):  # Some cell has no scored answer.
@@ -140,6 +140,12 @@ def _result_sentences(scope: Scope, analysis: Analysis) -> list[str]:
     ]
 
 
+def _accuracy(scope: Scope, metric: str = "acc") -> Estimate:
+    """Return the accuracy on the scored answers or, with "acc_all", on the failed ones too."""
+    # Estimates are looked up by score and metric. An accuracy has no score, so it uses `ANSWERS`.
+    return scope.estimate(ANSWERS, metric)
+
+
 def _how_many_scored(scope: Scope) -> str:
     """Say how many answers were scored. The text has no final full stop, so it can be continued."""
     n_expected = sum(cell.n_asked for cell in scope.cells)  # This includes the pending items.
@@ -159,7 +165,7 @@ def why_no_finding(scope: Scope) -> str:
     """Say why a scope that lacks many answers has no finding, and what its accuracy could be."""
     # For such a scope, `low` and `high` are not a confidence interval. They are the accuracies if
     # the lacking and undecided answers are all wrong, and if they are all right.
-    bounds = scope.estimate(ANSWERS, "acc")
+    bounds = _accuracy(scope)
     sentence = f"No finding can be stated, since {describe_lacking_answers(scope.cells)}."
     if not scope.n_scored:  # The accuracy could be anything from 0% to 100%.
         return sentence
@@ -218,7 +224,7 @@ def _results_including_failed_answers(scope: Scope) -> Iterator[str]:
         auroc = scope.estimate(name, AUROC_ALL)
         if auroc.n == n_answers and not math.isnan(auroc.value):
             auroc_by_score[name] = auroc
-    accuracy = scope.estimate(ANSWERS, "acc_all").value
+    accuracy = _accuracy(scope, "acc_all").value
     sentence = (
         f"Counting truncated answers as the task grades them, the accuracy is {percent(accuracy)}%."
     )
@@ -235,10 +241,7 @@ def _highest(estimate_by_score: dict[str, Estimate]) -> str:
 
 
 def length_sentences(scope: Scope) -> list[str]:
-    """Say how much of the scores' AUROC comes from length.
-
-    "That" in the first two sentences refers to the heading "How much of each score is length?".
-    """
+    """Answer the report's question "How much of each score is length?"."""
     if scope.lacks_many_answers:
         return [f"That cannot be said, since {describe_lacking_answers(scope.cells)}."]
     if not all(cell.n_scored for cell in scope.cells):  # One empty cell makes the mean undefined.

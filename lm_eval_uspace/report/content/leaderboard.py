@@ -197,29 +197,21 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
     """Return a row (aspect, built-in task, ours) for each aspect of the two evaluations."""
     ids = _item_ids(scope)
     n_answers = sum(len(cell.ids) for cell in scope.cells)
-    builtin_items = f"{builtin.n:,}"
-    n_subjects = len(builtin.task.parts)
-    n_subjects_run = len(builtin.parts)
-    if n_subjects_run < n_subjects:
-        builtin_items += f", from {n_subjects_run} of the {n_subjects} subjects"
-    if builtin.right is None:
-        builtin_items += "; run it with --log_samples to compare on shared items"
-    else:
-        builtin_items += f", with {len(ids & builtin.right.keys()):,} ids in common"
+    builtin_items = _builtin_items(builtin, our_ids=ids)
     builtin_prompt = f"lm-eval's, {'with' if builtin.chat_template else 'without'} a chat template"
     # `shots` lists the distinct numbers of few-shot examples among the subjects, such as [5].
     builtin_shots = join_with_and(map(str, builtin.shots))
 
     our_shots = our_prompt = our_generation = our_grading = _NOT_RECORDED
     if scope.run_folder_cells:  # This list is empty if our answers came from a score table.
-        # The first seed stands for all seeds.
-        answers, run_facts = scope.run_folder_cells[0]
-        item_set = run_facts.cell.items
+        scored_cell, run_facts = scope.run_folder_cells[0]  # The first seed stands for all seeds.
+        cell_on_disk = run_facts.cell
+        item_set = cell_on_disk.items
         settings = run_facts.run.settings
         our_shots = _our_shots(item_set, settings)
         our_prompt = _our_prompt(item_set, settings)
         our_generation = _our_generation(settings)
-        our_grading = f"the {answers.info.rule_in_use} rule, on the answer without its thinking"
+        our_grading = f"the {scored_cell.info.rule_in_use} rule, on the answer without its thinking"
     return [
         ("Model", builtin.model, scope.model),
         ("Shots", builtin_shots, our_shots),
@@ -234,6 +226,21 @@ def _difference_rows(builtin: LeaderboardResult, scope: Scope) -> list[tuple[str
             '"Ours, scored". The failed ones among them count as wrong in "Ours, all"',
         ),
     ]
+
+
+def _builtin_items(builtin: LeaderboardResult, our_ids: set[str]) -> str:
+    """Say how many items the built-in task ran, and how many of them we ran too."""
+    text = f"{builtin.n:,}"
+    # A task's *parts* are its subtasks in lm-eval, such as the subjects of MMLU-Pro.
+    n_subjects = len(builtin.task.parts)
+    n_subjects_run = len(builtin.parts)
+    if n_subjects_run < n_subjects:
+        text += f", from {n_subjects_run} of the {n_subjects} subjects"
+    if builtin.right is None:
+        text += "; run it with --log_samples to compare on shared items"
+    else:
+        text += f", with {len(our_ids & builtin.right.keys()):,} ids in common"
+    return text
 
 
 def _our_shots(item_set: ItemSet, settings: RunSettings) -> str:

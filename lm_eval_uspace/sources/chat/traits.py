@@ -79,7 +79,8 @@ class ServerTraits:
         """Build the fields of one request, restricted to what the server accepts.
 
         Args:
-            generation: The run's settings for generating.
+            generation: The run's settings for generating. They give the sampling, and also the
+                neutral values and the switch's fields that the run has stored.
             budget: The most tokens to generate.
             overrides: Further fields. They are merged last, by `merged_fields`.
         """
@@ -107,20 +108,20 @@ class ServerTraits:
             return {}
         return THINKING_SWITCHES[self.switch][bool(thinking)]
 
-    # The next two methods are named after the attributes of `GenerationSettings` in which a new run
-    # stores their results.
-
     def request_fields(self, thinking: bool | None) -> Json | None:
-        """Return the neutral values and the switch's fields, or None unless `was_probed`."""
+        """Return the neutral values and the switch's fields, or None unless `was_probed`.
+
+        A new run stores the result as `GenerationSettings.request_fields`.
+        """
         if self.neutral is None:
             return None
         return self.neutral | self.switch_fields(thinking)
 
     def servers_own(self, sampling: Sampling) -> list[str] | None:
-        """Name the sampling options for which the server uses its own value instead of ours.
+        """Name the sampling options that keep the server's own value, or return None if none do.
 
-        Options that cannot affect the answers are left out. The result is None if no option
-        remains, as it is for a run without a server.
+        These are the options that the server refuses or ignores, such as `["top_k"]`. An option
+        that cannot affect the answers is left out.
         """
         options = ["temperature", *_CUT_OFFS, *_PENALTIES]
         is_greedy = not sampling.temperature and self._applies("temperature")  # 0 means greedy.

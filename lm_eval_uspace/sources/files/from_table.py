@@ -160,7 +160,7 @@ def _parse_completion(values: dict[str, Value]) -> Completion | None:
         return completion.without_logprobs(
             why="the answer's `length` is not the number of its `logprobs`"
         )
-    return _reword_why_signals_are_missing(completion)
+    return _explain_missing_signals(completion)
 
 
 def _as_server_json(text: str, logprobs: list[float], finish_reason: str, n_tokens: int) -> Json:
@@ -174,21 +174,21 @@ def _as_server_json(text: str, logprobs: list[float], finish_reason: str, n_toke
     return {"choices": [choice], "usage": {"completion_tokens": n_tokens}}
 
 
-def _reword_why_signals_are_missing(completion: Completion) -> Completion:
-    """Return a copy whose reasons for missing signals refer to a table, and not to a server."""
+def _explain_missing_signals(completion: Completion) -> Completion:
+    """Return a copy that says why the table lacks some signals. `read_choices` blames a server."""
     reason_by_signal = dict(completion.lacks)
     reason_by_signal["top_logprob"] = (
         f"a table does not hold the {TOP} most likely tokens at each step"
     )
-    # If `read_choices` dropped the whole list, as it does if all values are 0, its reason is kept.
-    # `Completion.has_bare_zeros` depends on that reason's exact text.
-    has_logprob_list = completion.logprob is not None
-    if has_logprob_list:
-        # OpenAI writes -9999 for an unknown log-probability.
-        reason = "the answer's `logprobs` have a blank or -9999 among them"
-        for signal in ("logprob", "first_logprob"):
-            if signal in reason_by_signal:
-                reason_by_signal[signal] = reason
+    were_all_logprobs_dropped = completion.logprob is None  # For example, because all were 0.
+    if were_all_logprobs_dropped:
+        # Their reason must stay as it is, because later code recognises this case by its text.
+        return replace(completion, lacks=reason_by_signal)
+
+    for signal in ("logprob", "first_logprob"):
+        if signal in reason_by_signal:
+            # OpenAI writes -9999 for an unknown log-probability.
+            reason_by_signal[signal] = "the answer's `logprobs` have a blank or -9999 among them"
     return replace(completion, lacks=reason_by_signal)
 
 
