@@ -190,9 +190,9 @@ _TUPLE_END_BEFORE_TUPLE = rf"{_TUPLE_END}(?= ?{_TUPLE_START})"  # The ", 2)" in 
 # The parser adds any two numbers that stand side by side, as if they were a mixed number. These
 # steps say what is meant instead: a real mixed number, a list or a product.
 _SEPARATE_NEIGHBOURS: list[_Step] = [
-    # 2 1/3 -> 2\frac{1}{3}. The \\? allows the LaTeX space "\ " in place of a space.
+    # 2 1/3 -> 2\frac{1}{3}.
     # The lookarounds exclude parts of longer terms, such as x^2 1/3 or 2 1/3x.
-    (r"(?<![\w.^/])(\d+)\\? (\d+)/(\d+)(?![\w.^])", r"\1\\frac{\2}{\3}"),
+    (r"(?<![\w.^/])(\d+) (\d+)/(\d+)(?![\w.^])", r"\1\\frac{\2}{\3}"),
     # 1 2 -> 1, 2, and (1, 2)(3, 4) -> (1, 2), (3, 4)
     (rf"({_NUMBER_BEFORE_NUMBER}|{_TUPLE_END_BEFORE_TUPLE}) ?", r"\1, "),
     # 5\binom{6}{2} -> 5 \cdot \binom{6}{2}, and likewise before (, [, \lfloor, \lceil or \sqrt.
@@ -230,7 +230,7 @@ _CONVERT_WORDS: list[_Step] = [
     (rf",? ?{TEXT_COMMAND}\{{,? ?(?:and|or) ?\}} ?", ", "),
     # 3 million or 3 \text{ million dollars} -> 3 \cdot 10^{6}
     (
-        rf"(?<=\d)\\? ?(?:{TEXT_COMMAND}\{{ ?{_SCALE_WORD}\b[a-z ]*\}}|{_SCALE_WORD}\b)",
+        rf"(?<=\d) ?(?:{TEXT_COMMAND}\{{ ?{_SCALE_WORD}\b[a-z ]*\}}|{_SCALE_WORD}\b)",
         _as_power_of_ten,
     ),
     # f(x) = x \text{ for all } x -> f(x) = x. The clause stays if no formula precedes it, or if it
