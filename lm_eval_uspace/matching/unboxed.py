@@ -17,8 +17,6 @@ from lm_eval_uspace.matching.latex import Span, delimited_math, join_with_condit
 _TAIL_LENGTH = 4000
 # Python's ** for a power, as in x**2. It has a digit, a parenthesis or a lone letter on each side.
 _POWER = r"(?:(?<=[\d)])|(?<=(?<![A-Za-z])[A-Za-z]))\*\*(?:[\d(]|[A-Za-z](?![A-Za-z]))"
-# A bold number with its unit directly after it, as in **5**m, which is not the power 5**m.
-_BOLD_BEFORE_UNIT = re.compile(r"(?<!\S)\*\*(?P<number>[\d.,]+)\*\*(?=[A-Za-z]+\b(?!\*))")
 _MARKUP = re.compile(
     rf"(?!{_POWER})\*\*"  # Every other ** is taken for Markdown's mark for bold.
     r"|__|`"  # Markdown's other mark for bold, and its mark for code.
@@ -73,8 +71,7 @@ def final_expression(text: str) -> str | None:
     expression in the text, unless the model gives up. An expression that is part of a list is
     returned with that list: "1, 2 or 3" gives "1, 2, 3".
     """
-    text = _BOLD_BEFORE_UNIT.sub(r"\g<number>", text[-_TAIL_LENGTH:])
-    text = _MARKUP.sub("", text)
+    text = _MARKUP.sub("", text[-_TAIL_LENGTH:])
     text = _convert_cjk_numbers(text)
     expressions = [span for span in _all_expressions(text) if not _is_ruled_out(text, span)]
 
