@@ -102,14 +102,8 @@ class LocalSource(WeightsSource):
         If the copy differs from `stored`, the loaded model is not the one that made the run.
         """
         prompt_encoder = self.recorder.prompt_encoder(setup)
-        # `engine` includes any steering, which must be the same as in the run.
-        engine: BackendInfo | None = self.engine
-        is_from_other_source = stored.source != self.engine.name
-        if is_from_other_source and not self.recorder.steer:
-            # Reopening another source's run, such as a server's, must not count as a difference.
-            engine = stored.engine
         return stored.with_changes(
-            engine=engine,
+            engine=self._reopened_engine(stored),
             weights=self.recorder.spec.identity,
             prompt=prompt_encoder.chat.settings(),
             marker=prompt_encoder.marker,
@@ -118,6 +112,14 @@ class LocalSource(WeightsSource):
             # `reopen` reuses the stored basis, so only the option `lens=off` can change this field.
             basis=stored.basis if self.recorder.has_lens else NO_BASIS,
         )
+
+    def _reopened_engine(self, stored: RunSettings) -> BackendInfo | None:
+        """Return the value that `stored.engine` must equal for the run to be reopened."""
+        if self.recorder.steer:  # A steered model may reopen only a run with the same steering.
+            return self.engine
+        if stored.source == self.engine.name:  # The same source must have the same options.
+            return self.engine
+        return stored.engine  # Any run of another source, such as a server, is accepted.
 
     def setup(self, gen_kwargs: Json, system: str | None = None) -> Setup:
         """Combine `--gen_kwargs` and the system instruction with the model's defaults."""
@@ -172,7 +174,7 @@ class LocalSource(WeightsSource):
         sampling = setup.generation.sampling
         # `generate` needs at least one job.
         generated = self.generate(jobs_to_generate, sampling, monitor) if jobs_to_generate else ()
-        # These jobs are loaded lazily, as all their tokens together could fill the memory.
+        # These jobs are created one at a time, as all their stored tokens could fill the memory.
         already_ended = (start_job(request) for request in requests_to_replay)
         # `replay` yields every job, after computing any signals that the job lacks.
         for job in self.recorder.replay(chain(generated, already_ended)):

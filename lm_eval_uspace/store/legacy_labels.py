@@ -153,8 +153,7 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
     for copy in copies:
         matching_answers += copy.answers
     originals = _possible_originals(copies)
-    # If no answer can be the one that the user labelled, consider the answers that got a copy.
-    candidates = originals or matching_answers
+    candidates = originals or matching_answers  # Without an original, only copies remain.
     if not candidates:  # The label is ignored for as long as no stored answer matches it.
         return
     keys = frozenset(answer.key for answer in candidates)
@@ -167,9 +166,8 @@ def _migrate_label(copies: list[_OldFile], migration: Migration, *, is_doubtful:
     elif originals:
         is_certain = not is_doubtful
     else:
-        # Only copies remain, for example because the user deleted the original's run. Whichever
-        # answer the user meant, doubtful or not, it had the same texts as this one. We trust the
-        # label if nothing else in this answer's prompt can have changed the question's meaning.
+        # Only copies remain, for example because the user deleted the original's run. The original
+        # prompt is then unknown, so we take the label as a verdict on the bare question and answer.
         is_certain = candidates[0].is_bare_question
 
     record = copies[0].record  # All copies have the same values for the fields below.
@@ -312,15 +310,17 @@ def _format_3_files(folder: Path) -> list[_OldFile]:
         wording_hash = digest(cell.task if cell.items.is_builtin else cell.items.wording)[:12]
         earliest_time = _earliest_time(cell, cells)
         for trace in cell.traces():
-            item = trace.item
-            # Only releases after 0.3 store an item's passage, placed columns or earlier turns. An
-            # answer that has any of them is therefore newer than every label of format 3.
-            is_newer_than_label = item.context or item.columns or item.has_earlier_turns
             file = files_by_stem.get(f"{_texts_hash(cell, trace)}-{wording_hash}")
             # `failure_status` is set if the trace has no answer to grade, as when it is truncated.
-            if file and not trace.failure_status and not is_newer_than_label:
+            if file and not trace.failure_status and not _is_newer_than_format_3(trace):
                 file.answers.append(_answer(cell, trace, earliest_time))
     return list(files_by_stem.values())
+
+
+def _is_newer_than_format_3(trace: Trace) -> bool:
+    """Return whether a trace has fields that release 0.3 did not yet store."""
+    item = trace.item
+    return bool(item.context or item.columns or item.has_earlier_turns)
 
 
 def _records(folder: Path, pattern: str) -> Iterator[tuple[Path, Json]]:

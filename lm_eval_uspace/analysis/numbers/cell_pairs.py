@@ -113,18 +113,14 @@ def _pair_cells(first: list[ScoredCell], second: list[ScoredCell], task: str) ->
         second_groups = group_by(second, _answer_pattern).values()
         groups = list(product(first_groups, second_groups))
 
-    # Equal cuts of a cell share one object, so that they are later resampled only once.
+    # Equal cuts of a fully labelled cell share one object, so that they are resampled only once.
     known_cuts: dict[tuple[ScoredCell, bytes], ScoredCell] = {}
 
     def cut(cell: ScoredCell, other: ScoredCell) -> ScoredCell:
         """Cut `cell` to the items that it shares with `other`."""
         is_partly_labelled = cell.unsampled.any() or other.unsampled.any()
         if is_partly_labelled:
-            # Failed answers need no label, so a direct cut would overrepresent them.
-            # `on_shared_sample` draws an unbiased sample of the items. It returns new cells on
-            # each call, which cannot be in `known_cuts`.
-            sampled_cell, sampled_other = on_shared_sample([cell, other])
-            return _cut_to_shared(sampled_cell, sampled_other, task)
+            return _cut_to_shared_sample(cell, other, task)
 
         cut_cell = _cut_to_shared(cell, other, task)
         key = (cell, _cut_key(cut_cell))
@@ -159,8 +155,7 @@ def _answer_pattern(cell: ScoredCell) -> Hashable:
     All cells with the same key lead to the same cut of the other model's cell.
     """
     class_masks = [cell.scored, cell.failed, cell.undecided, cell.unsampled]
-    # A truncated answer outside the cell's labelled sample has the class "unsampled", but
-    # `on_shared_sample` can return it to the class "failed". So its status affects the cut too.
+    # `on_shared_sample` finds the failed answers by their status, so the status affects the cut.
     has_failure_status = cell.rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()
     missing_score_masks = [np.isnan(values) for values in cell.scores.values()]
     masks = [*class_masks, has_failure_status, *missing_score_masks]
@@ -168,6 +163,17 @@ def _answer_pattern(cell: ScoredCell) -> Hashable:
     items = (tuple(cell.matched_ids), tuple(questions))
     score_names = tuple(cell.scores)
     return items, score_names, np.array(masks).tobytes()
+
+
+def _cut_to_shared_sample(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell:
+    """Cut `cell` to an unbiased sample of the shared items, if either cell is partly labelled.
+
+    `_cut_to_shared` alone would keep too many failed answers, because a finished answer counts only
+    if it was labelled, while a failed one needs no label.
+    """
+    # The sample is drawn by hashing the ids, so swapping the two cells gives the same items.
+    sampled_cell, sampled_other = on_shared_sample([cell, other])
+    return _cut_to_shared(sampled_cell, sampled_other, task)
 
 
 def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell:
@@ -183,8 +189,8 @@ def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell
     other_rows = [other_row_of[item] for item in compress(cell.matched_ids, is_shared)]
     rows = cell.rows[is_shared]
     only_scored_here = cell.scored[is_shared] & ~other.scored[other_rows]
-    # An answer that is scored only here borrows the class "failed", so that it is counted but not
-    # scored. The two added columns record which items really have a failed or an undecided answer.
+    # An answer that is scored only here must still count, but not as scored, so it gets the class
+    # "failed". `NEITHER_FAILED` and `ANY_UNDECIDED` are computed from the original classes.
     classes = rows[columns.COUNTS_AS].mask(only_scored_here, counting.FAILED)
     changes = {
         columns.COUNTS_AS: classes,

@@ -109,7 +109,7 @@ def read_cell(
         leaks=stored.leaks,
         # The number of answers that came as text, and had to be tokenised again.
         retokenised=sum(_gather(records, stored_answers.RETOKENISED, False)),
-        # For each answer in which a server gave some tokens no log-probability, their number.
+        # How many tokens lack a log-probability, for each answer that has such tokens.
         unlisted=[count for count in unlisted_token_counts if count],
         problems=outcomes.problem_counts,
         absent=_why_scores_are_absent(records, added_methods, score_columns.keys()),
@@ -172,8 +172,8 @@ def _settle_verdicts(records: list[Record], grader: Grader, *, allow_fallback: b
 
     uses_judge = rule == JUDGE or judge_has_read_any
     if not uses_judge:
-        # The records can still have entries for the judge, as when it graded another cell. The
-        # report would then list the judge among this cell's rules.
+        # The records can have entries for the judge because it graded another cell. Remove them, so
+        # that the report does not list the judge among this cell's rules.
         for by_rule in verdict_dicts:
             by_rule.pop(JUDGE, None)
 
@@ -206,8 +206,7 @@ def _automatic_score_columns(records: list[Record]) -> dict[str, NDArray]:
     """Return the columns of the *automatic* scores, which a run gives without `uspace score`.
 
     A score gets a column if any answer has it, even as NaN, and `length` always gets one. The
-    exception is a user's formula that never worked: it could not be computed for some answers, and
-    has no value but NaN for the rest, such as answers without tokens.
+    exception is a user's formula that never worked.
     """
     scores_by_answer = _gather(records, stored_answers.SCORES)
     present_names = {"length"}
@@ -221,6 +220,8 @@ def _automatic_score_columns(records: list[Record]) -> dict[str, NDArray]:
         if name not in present_names:
             continue
         values = np.array([answer_scores.get(name, np.nan) for answer_scores in scores_by_answer])
+        # An answer without tokens gets NaN without running the formula. So a formula can be in
+        # `present_names` even though it failed whenever it ran.
         formula_never_worked = name in absent_formulas and np.isnan(values).all()
         if not formula_never_worked:
             score_columns[name] = values
@@ -264,13 +265,11 @@ def _optional_columns(
     ]
     optional = {
         columns.QUESTION: _question_keys(parts, records),
-        columns.WHY_UNGRADED: [
+        columns.WHY_UNGRADED: [  # `RawCell` blanks the reason unless the status is `ungraded`.
             stored_answers.why_ungraded(grading.rule, verdict, answer)
             for verdict, answer in zip(grading.verdicts, answers, strict=True)
         ],
-        columns.STATUS_BEFORE_GRADING: _gather(
-            records, columns.STATUS_BEFORE_GRADING
-        ),  # The status before grading.
+        columns.STATUS_BEFORE_GRADING: _gather(records, columns.STATUS_BEFORE_GRADING),
         columns.FORCED: _gather(records, columns.FORCED, False),
         columns.FAILED_BUT_GRADED: is_failed_but_graded,
         columns.PREDICTION: _gather(records, columns.PREDICTION, ""),

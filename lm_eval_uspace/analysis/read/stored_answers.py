@@ -108,10 +108,10 @@ def _builtin_task_entries(cell: Cell, trace: Trace, metric: str) -> dict[str, An
         NORMALISED_PREDICTION: normalised,
         columns.PREDICTION: fit_spreadsheet_cell(prediction),
     }
-    # Our verdict on a failed answer is neither right nor wrong, but lm-eval grades its text anyway.
+    # We give a failed answer no verdict, but lm-eval grades its text anyway. The report lists that
+    # grade as `task_correct`, unless NaN or infinite logits have made the text meaningless.
     has_failed = trace.failure_status is not None
-    is_text_meaningful = trace.failure_status != "non_finite"  # No NaN or infinite logits.
-    if has_failed and is_text_meaningful:
+    if has_failed and trace.failure_status != "non_finite":
         correct_by_metric = cell.task_verdicts(trace.item_id, trace.answer)
         entries[CORRECT_DESPITE_FAILURE] = correct_by_metric.get(metric)
     return entries
@@ -130,8 +130,8 @@ def record_of_ranking(cell: Cell, stored: Json, metric: str) -> Record:
             log-likelihood by the length of the option's text.
     """
     item_id, logprobs, n_options = stored["id"], stored["logprobs"], stored["options"]
-    # This is None if the metric needs the options' texts, and they were not stored. The item then
-    # has no prediction and lacks the `CHOICE_SCORES`, but it has not failed.
+    # `ranking_values` is None if the metric needs the options' texts, and they were not stored. The
+    # item then has no prediction and lacks the `CHOICE_SCORES`, but it has not failed.
     ranking_values = option_ranking_values(stored, metric)
     failure_status, scores = choice_status_and_scores(ranking_values)
 
@@ -182,12 +182,9 @@ def why_ungraded(rule: str, verdict: Verdict, answer: StoredAnswer | None) -> st
     has_gold = answer is not None and bool(answer.item.golds)
     if not has_gold:  # Both the string rules and the judge need a gold, but a label does not.
         return counting.NO_LABEL
-    is_string_rule = rule != JUDGE
-    if is_string_rule:  # This includes a rule that gave up, as after a timeout.
-        return counting.UNDECIDED
-    if verdict.is_undecided:  # The judge's rule ran to its end, but could not tell.
-        return counting.UNDECIDED
-    return counting.NO_JUDGE_VERDICT  # The judge has not seen the answer, or grading broke off.
+    # `is_undecided` is False if grading has not run yet, or ended in an error such as a timeout.
+    awaits_judge = rule == JUDGE and not verdict.is_undecided
+    return counting.NO_JUDGE_VERDICT if awaits_judge else counting.UNDECIDED
 
 
 def _verdicts(cell: Cell, trace: Trace, grader: Grader, *, save: bool) -> dict[str, Verdict]:
@@ -203,7 +200,8 @@ def _verdicts(cell: Cell, trace: Trace, grader: Grader, *, save: bool) -> dict[s
 
 
 def _rules_to_apply(grader: Grader) -> list[str]:
-    """Return a built-in task's metric or else all string rules, and the judge if it is in use."""
+    """Return the names of the rules whose verdicts a record holds."""
+    # A built-in task is graded by its metric, and our tasks by all the string rules.
     names = [grader.metric] if grader.metric else list(grader.rules)
     has_judge_run_before = JUDGE in grader.store.rules
     if grader.rule == JUDGE or has_judge_run_before:

@@ -187,7 +187,7 @@ def compared_scores(analysis: Analysis) -> list[str]:
 
 
 def cut_to_first_screen(names: Sequence[str], compared: Sequence[str]) -> list[str]:
-    """Drop scores from the end until `MOST_SCORES` remain, but never drop a `compared` one."""
+    """Drop scores from the end until `MOST_SCORES` remain, but never drop one in `compared`."""
     always_kept = [name for name in names if name in compared]
     others = [name for name in names if name not in compared]
     kept = always_kept + others[: max(MOST_SCORES - len(always_kept), 0)]
@@ -195,32 +195,31 @@ def cut_to_first_screen(names: Sequence[str], compared: Sequence[str]) -> list[s
 
 
 def first_screen_scores(scope: Scope, compared: Sequence[str]) -> list[str]:
-    """Return the scores of the first screen, in table order.
-
-    With `--show`, only the scores that this flag names can appear, in the flag's order. Otherwise
-    every score can appear, and the order of priority is: length and U-Lens, then the user's scores,
-    and then the scores that we ship. If too many can appear, those in `compared` are kept first.
-    """
+    """Choose the scores of the first screen. `compared` are those that `--compare` names."""
     shown = shown_scores(scope)
-    if scope.show is not None:
+    if scope.show is not None:  # `--show` has already chosen the scores and their order.
         return cut_to_first_screen(shown, compared)
     # `shown` leaves out a score that duplicates another one. Add it back if it is compared.
     candidates = [name for name in scope.scores if name in shown or name in compared]
+    most_important_first = sorted(candidates, key=lambda name: _importance_key(scope, name))
+    chosen = cut_to_first_screen(most_important_first, compared)
+    return [name for name in scope.scores if name in chosen]  # Restore the scope's own order.
 
-    def sort_key(name: str) -> tuple[bool, bool, bool, float]:
-        """Sort by group of priority, then by whether many answers lack the score, then by AUROC."""
-        # Prefer the AUROC under length control. A score with neither AUROC goes last.
-        auroc = scope.estimate(name, "auroc_lc").value
-        if math.isnan(auroc):
-            auroc = scope.estimate(name, "auroc").value
-        if math.isnan(auroc):
-            auroc = 0
-        is_main_score = name in ("length", "ulens")
-        # False sorts before True.
-        return not is_main_score, is_shipped_score(name), many_answers_lack(scope, name), -auroc
 
-    chosen = cut_to_first_screen(sorted(candidates, key=sort_key), compared)
-    return [name for name in scope.scores if name in chosen]
+def _importance_key(scope: Scope, name: str) -> tuple[bool, bool, bool, float]:
+    """Return a sort key that is lowest for the most important score.
+
+    Length and U-Lens come first, then the user's scores, and then the scores that we ship. Within
+    each group, the scores that many answers lack come last. Ties go to the higher AUROC.
+    """
+    auroc = scope.estimate(name, "auroc_lc").value  # Prefer the AUROC under length control.
+    if math.isnan(auroc):
+        auroc = scope.estimate(name, "auroc").value
+    if math.isnan(auroc):
+        auroc = 0
+    is_main_score = name in ("length", "ulens")
+    # False sorts before True.
+    return not is_main_score, is_shipped_score(name), many_answers_lack(scope, name), -auroc
 
 
 def side_by_side_table(

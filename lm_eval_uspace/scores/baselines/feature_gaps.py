@@ -185,7 +185,7 @@ class FeatureGaps(ScoringMethod):
     def _score_cell(self, cell: Cell) -> dict[TraceRef, MethodResult]:
         """Return the results of a cell's traces, once the replays have been tried.
 
-        A trace that is left out gets no stored result, so the next command tries it again.
+        A trace that is missing from the dict gets no stored result, so the next command retries it.
         """
         trace_refs = self.refs_by_cell[cell]
         training = self.training[cell]
@@ -288,7 +288,7 @@ class FeatureGaps(ScoringMethod):
             excluded_questions = {_full_question(ref) for ref in self.refs_by_cell[cell]}
 
         grader = self.scoring.grader(training_cell)
-        # The ids of the answers that a report counts as right or wrong. A biased sample has no ids.
+        # The ids of the answers that a report counts as right or wrong. Empty for a biased sample.
         allowed_ids = self.scoring.training_sample(training_cell).item_ids
         training = {}
         for trace_ref in self.refs_by_cell[training_cell]:
@@ -345,8 +345,8 @@ def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]
     if trains_on_another_cell:
         return [Split(train=np.arange(len(training)), test=np.arange(len(to_score)))]
 
-    # A trace that has the states for training also has those for scoring. So every training trace
-    # is in `to_score`, and gets a fold.
+    # The cell is its own training cell. Every training trace has its ordinary states, so it is also
+    # in `to_score`, and gets a fold.
     fold_by_ref = _assign_folds_by_question(training, to_score)
     training_folds = np.array([fold_by_ref[trace_ref] for trace_ref in training])
     scoring_folds = np.array([fold_by_ref[trace_ref] for trace_ref in to_score])
@@ -392,6 +392,9 @@ def _full_question(trace_ref: TraceRef) -> str:
 
     The text is the item's `background` (any earlier messages, passage and placed columns), followed
     by the question. It omits the choices, so a question also matches if only one of the tasks asks
-    it as multiple choice. All items that have neither text give "", and so count as one question.
+    it as multiple choice.
+
+    An item without any text gives "". If the cell to score has such an item, no such item of the
+    other task is trained on, since it could be the same question.
     """
     return trace_ref.item.background + trace_ref.item.question
