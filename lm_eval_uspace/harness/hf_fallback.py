@@ -59,7 +59,7 @@ def apply_chat_template(spec: ModelSpec, messages: list[Json], add_generation_pr
     return str(HFLM.apply_chat_template(stand_in, messages, add_generation_prompt))
 
 
-def why_not_recordable(spec: ModelSpec, gen_kwargs: Json) -> str | None:
+def check_builtin_settings(spec: ModelSpec, gen_kwargs: Json) -> str | None:
     """Return why our loop would not generate the same tokens as `hf`, or None if it would.
 
     The reason becomes part of a message about the task, and refers to the task as "it".

@@ -126,9 +126,9 @@ class UspaceHF(UspaceLM):
         _warn_of_long_prompts(task, setup, spec)
         return setup
 
-    def why_not_recordable(self, gen_kwargs: Json) -> str | None:
+    def check_builtin_settings(self, gen_kwargs: Json) -> str | None:
         """Return why a built-in task with these settings must run unrecorded, or None."""
-        return hf_fallback.why_not_recordable(self.recorder.spec, gen_kwargs)
+        return hf_fallback.check_builtin_settings(self.recorder.spec, gen_kwargs)
 
     def rank_options(self, task: BuiltinTaskRecording) -> list[tuple[float, bool]]:
         """Answer a multiple-choice task's log-likelihood requests, and store the results.

@@ -220,7 +220,7 @@ class UspaceLM(LM):
             results = evaluate_recording(
                 evaluate,
                 task_dict,
-                check_settings=self.why_not_recordable,
+                check_settings=self.check_builtin_settings,
                 gather=self.gather_object,
             )
         finally:
@@ -291,7 +291,7 @@ class UspaceLM(LM):
         is_chat = task.request_build_options.get("apply_chat_template")
         return replace(self.source.setup(settings), form="messages" if is_chat else "task")
 
-    def why_not_recordable(self, gen_kwargs: Json) -> str | None:
+    def check_builtin_settings(self, gen_kwargs: Json) -> str | None:
         """Return why a built-in task with these settings must run unrecorded, or None.
 
         Only `UspaceHF`, which overrides this method, can run a task unrecorded. On a server, a task
