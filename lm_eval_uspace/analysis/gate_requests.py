@@ -110,10 +110,10 @@ def answer_values(origin: AnswerOrigin, item: Item | None) -> dict[str, list]:
         values[HISTORY] = [True]
     if not item:
         return values
-    item_system_text = _system_text(item.history)
+    item_system_text = _system_text(item.history)  # `history` is all messages but the last.
     if item_system_text is not None:
         shared_text = _shared_system_text(values.get(SYSTEM, [None]), item_system_text)
-        # Rebuild what the model got: the shared text, and then the item's text if that differs.
+        # The model got both texts. `chat_messages` joins them, or keeps one if they are equal.
         sent_messages = chat_messages(shared_text, item.messages)
         values[SYSTEM] = [_system_text(sent_messages)]
     return values
@@ -271,11 +271,15 @@ def align_with_live(labelled: RequestValues, settings: RunSettings) -> dict[str,
     # Further fields are unknown if a log saved only each request's messages.
     has_whole_requests = _FURTHER_FIELDS in values
     if settings.imported_from and has_whole_requests:
+        # Like a live request, an imported one can leave its sampling to the server's defaults.
         return _with_default_sampling(values)
+    if not settings.generation:
+        return values
 
-    # If the server refuses or ignores a sampling setting, no request can change that setting.
-    names_fixed_by_server = settings.generation.servers_own if settings.generation else None
-    for name in names_fixed_by_server or ():
+    # A server can refuse or ignore some sampling settings, and then uses its own values for them.
+    # What a live request says about these settings makes no difference.
+    ignored_setting_names = settings.generation.servers_own or ()  # Such as ["top_k"].
+    for name in ignored_setting_names:
         has_own_key = name in RequestSettings.model_fields  # True for "top_p", but not "top_k".
         if has_own_key:
             values.pop(RequestSettings.key(name), None)

@@ -1,8 +1,9 @@
 """`UspaceLM`, the lm-eval model that gets its answers from one of our sources.
 
-lm-eval passes the requests of our own tasks to the method `record_traces`. A built-in task can be
-*recorded*, which means that its answers are stored in run folders too. Its requests then go to
-`record_builtin`. Both methods generate only the answers that are not stored yet.
+lm-eval passes each request to the model's method that is named like the request's type. Our own
+tasks use the type `record_traces`. A built-in task can be *recorded*, which means that its answers
+are stored in run folders too. We then change the type of its requests to `record_builtin`. Both
+methods generate only the answers that are not stored yet.
 
 This class is all that a chat server needs (`--model uspace-api`), and it does not import torch.
 Its subclasses in local_model.py add what only local weights can do.
@@ -292,16 +293,12 @@ class UspaceLM(LM):
         return replace(self.source.setup(settings), form="messages" if is_chat else "task")
 
     def check_builtin_settings(self, gen_kwargs: Json) -> str | None:
-        """Return why a built-in task with these settings must run unrecorded, or None.
+        """Raise an error if a built-in task has a generation setting that a server is not sent.
 
-        Only `UspaceHF`, which overrides this method, can run a task unrecorded. On a server, a task
-        is either recorded or refused.
+        Returns:
+            None, which means that the task can be recorded. A subclass that can also run tasks
+            unrecorded may instead return the reason why this one must run that way.
         """
-        self._refuse_unsupported_settings(gen_kwargs)
-        return None
-
-    def _refuse_unsupported_settings(self, gen_kwargs: Json) -> None:
-        """Raise an error if a built-in task has a generation setting that a server is not sent."""
         settings = normalize_gen_kwargs(gen_kwargs, LM_EVAL_BUDGET)
         unsupported = set(settings) - set(SUPPORTED_SETTINGS)
         if unsupported:
@@ -310,6 +307,7 @@ class UspaceLM(LM):
                 f"A task cannot run on uspace-{self.source_name}: its generation setting "
                 f"{first_unsupported} is not sent to a server. Use uspace-hf for it."
             )
+        return None
 
     def rank_options(self, task: BuiltinTaskRecording) -> list[Any]:
         """Answer a multiple-choice task. Only subclasses with local weights support this."""
@@ -317,8 +315,8 @@ class UspaceLM(LM):
 
     def _refuse_requests(self, _requests: Any) -> list[Any]:
         """Raise the error for requests that only a model with local weights can answer."""
-        # If the hook is missing, lm-eval calls `generate_until` in place of `record_builtin`, so
-        # even a task that a server can run ends up here. Report that cause first.
+        # If the hook is missing, requests keep their type `generate_until`, so even a task that a
+        # server can run ends up here. Report that cause first.
         self._require_hook()
         raise UspaceError(
             "A chat server gives one generated answer to an item, and no likelihood of a given "

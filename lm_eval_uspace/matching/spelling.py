@@ -220,8 +220,11 @@ _NEXT_SOLUTION = r", ?[a-zA-Z]\([a-z, ]+\) ?="
 _FORMULA_END = r"[^\s,(\\]"
 # What may stand between a formula and "for all": commas, spaces (also "\ ") and an opening bracket.
 _GAP = r"[,\s\\]*?\(?"
-# Text that restricts the answer, as in "for all odd n". After an "=", it is about another solution.
-_RESTRICTION = r"[^=]*(?:odd|even|prime|except)"
+# The rest of a clause that restricts the answer: the " odd" in "for all odd n".
+_RESTRICTION = (
+    r"[^=]*"  # Do not look past an "=", which belongs to the next solution.
+    r"(?:odd|even|prime|except)"
+)
 # The text up to the next solution or the end of the expression. It must have no "=".
 _REST_OF_CLAUSE = rf"[^=]*?(?={_NEXT_SOLUTION}|$)"
 

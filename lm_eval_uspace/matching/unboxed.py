@@ -16,7 +16,10 @@ from lm_eval_uspace.matching.latex import Span, delimited_math, join_with_condit
 # Only this many characters at the end of an answer are read.
 _TAIL_LENGTH = 4000
 # Python's ** for a power, as in x**2. It has a digit, a parenthesis or a lone letter on each side.
-_POWER = r"(?:(?<=[\d)])|(?<=(?<![A-Za-z])[A-Za-z]))\*\*(?:[\d(]|[A-Za-z](?![A-Za-z]))"
+_LONE_LETTER = r"(?<![A-Za-z])[A-Za-z](?![A-Za-z])"
+_BASE_END = rf"(?:[\d)]|{_LONE_LETTER})"
+_EXPONENT_START = rf"(?:[\d(]|{_LONE_LETTER})"
+_POWER = rf"(?<={_BASE_END})\*\*{_EXPONENT_START}"
 _MARKUP = re.compile(
     rf"(?!{_POWER})\*\*"  # Every other ** is taken for Markdown's mark for bold.
     r"|__|`"  # Markdown's other mark for bold, and its mark for code.
@@ -201,8 +204,8 @@ _WORD_OR_PUNCTUATION = re.compile(f"{_FINAL_PUNCTUATION}|{_WORD}")
 # Letters that belong to maths: a LaTeX command such as \frac or \text{cm}, or a name such as sqrt.
 # They can be anywhere in a word, as in "2pi".
 _MATH_NAME = re.compile(r"\\[A-Za-z]+(?:\{[a-z ]+\})?|sqrt|pi|sin|cos|tan|log|ln|exp")
-_SUPER_AND_SUBSCRIPTS = "²³¹⁰-₉"
-_FRACTIONS = "¼-¾⅐-⅞"
+_SUPER_AND_SUBSCRIPTS = "²³¹⁰-₉"  # The range from ⁰ to ₉, and the three digits that it lacks.
+_FRACTIONS = "¼-¾⅐-⅞"  # Two ranges of characters.
 _MATH_CHARACTER = rf"[\d_{_SUPER_AND_SUBSCRIPTS}{_FRACTIONS}π]"
 _LETTER = rf"(?:(?!{_MATH_CHARACTER})\w)"  # `\w` alone would also match the maths characters.
 _TWO_LETTER_WORDS = "am|an|as|at|be|by|do|go|he|if|in|is|it|no|of|on|or|so|to|up|we"

@@ -6,6 +6,16 @@ of a comparison: "better", "worse", "not distinguishable here" or "undefined".
 Each comparison is first made on the scored answers alone. Unless its verdict is "undefined", it is
 then *rechecked* in each way of counting the failed and undecided answers. If a recheck gives a
 different verdict, the final verdict is, for example, "depends on the truncated answers".
+
+A *weak fit* is a fitted score that is not clearly better than chance. Cross-validation scores each
+fold of the questions with a different fit, which distorts a weak fit's metrics in two ways:
+
+- One fold's values can be higher overall than another's. So the metrics are computed from *aligned*
+  values, which have these offsets subtracted.
+- The folds depend on each other, which the bootstrap misses. So the interval is widened.
+
+`Resampler.score_series` makes both corrections in the first comparison, and the rechecks must make
+the same ones.
 """
 
 from collections import defaultdict
@@ -83,8 +93,9 @@ def compare_in_scopes(family: ComparisonFamily, scopes: list[Scope]) -> list[Sco
     # `n_corrected_for` is set if more pairs were tried than the family lists, and is otherwise 0.
     n_pairs_tried = family.n_corrected_for or len(family.pairs)
     confidence_level = bonferroni_level(n_pairs_tried)
-    # A higher confidence level needs more resamples, so use at least twice the report's number.
-    n_resamples = enough_resamples(2 * scopes[0].resamples, n_pairs_tried)
+    min_resamples = 2 * scopes[0].resamples
+    # The more pairs, the higher the confidence level, and the more resamples its interval needs.
+    n_resamples = enough_resamples(min_resamples, n_pairs_tried)
 
     resampler_by_cell = {
         cell: scope.estimates.resamplers[cell] for scope in scopes for cell in scope.cells
@@ -358,22 +369,11 @@ def _values_against_verdict(
 
 
 def _is_weak_fit(cell: ScoredCell, score: str, metric: str) -> bool:
-    """Return whether a score is a *weak fit*: a fitted score that is not clearly above chance.
-
-    A fitted score is cross-validated, so each fold of the questions is scored by a fit on the other
-    folds. That distorts a weak fit's metrics in two ways, and each has its correction:
-
-    - One fold's values can be higher overall than another's. So the cell has *aligned* values for
-      a weak fit, and for no other score. These have the differences between the folds subtracted.
-    - The folds depend on each other, which the bootstrap misses. So the interval is widened.
-
-    The rechecks must make the same corrections as `Resampler.score_series` does in the comparison
-    on the scored answers.
-    """
+    """Return whether a score is a weak fit. A cell has aligned values only for such scores."""
     return cell.aligned_column(score, controlled=is_controlled(metric)) is not None
 
 
 def _values_to_measure(cell: ScoredCell, score: str, metric: str) -> Floats:
-    """Return the aligned values of a weak fit (see `_is_weak_fit`), or else the plain values."""
+    """Return the aligned values of a weak fit, or the plain values of any other score."""
     aligned = cell.aligned_column(score, controlled=is_controlled(metric))
     return cell.scores[score] if aligned is None else aligned

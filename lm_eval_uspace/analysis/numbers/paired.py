@@ -1,11 +1,12 @@
 """`--compare-models A:B`: compare two models on the items that both have, under the same resamples.
 
-Each cell of A is paired with a cell of B, and both are cut to their shared items (`cell_pairs.py`).
-Each model's results are then averaged over the pairs and tasks. A *gap* is A's average minus B's.
+If both models have the same seeds, their cells are paired by seed. Otherwise, every seed of A is
+paired with every seed of B. The two cells of a pair are cut to their shared items. Each model's
+results are then averaged over the pairs and tasks. A *gap* is A's average minus B's.
 
-A `CellPairs` holds two lists of cells with the same items: `first` for A and `second` for B. Every
-cell in one list is paired with every cell in the other. A task can have several `CellPairs`, such
-as one for each seed.
+A `CellPairs` holds two lists of cells with the same items: `first` for A and `second` for B. It
+stands for every pair of one cell from each list. When cells are paired by seed, each list has one
+cell. Otherwise, a list can hold several of a model's seeds.
 
 A result's key is (score, metric), such as `("length", "auroc")`. A result that involves no score
 has the constant `ANSWERS` in the score's place, as in `(ANSWERS, "acc")`.
@@ -110,7 +111,7 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
         cells = _cells_of(all_pairs)
         units = {cell.info.unit for cell in cells}
         known_units = units - {""}  # An unknown unit is assumed to match the others.
-        are_copies = all(_are_copies(pairs) for pairs in all_pairs)
+        are_identical = all(_have_identical_results(pairs) for pairs in all_pairs)
         gaps, model_values = {}, {}
         for key in _result_keys(cells, has_one_unit=len(known_units) <= 1):
             # A cell can lack a result, such as a score that was computed for one model only.
@@ -125,7 +126,7 @@ def compare_models(names: tuple[str, str], layout: ScopeLayout) -> ModelComparis
             gap = _adjust_for_few_answers(gap, key, all_pairs, row_values)
             # On few items, an interval of zero width can arise by chance, so it is removed. But if
             # the models gave identical results, the gap really is 0 and the interval stays.
-            gaps[key] = gap if are_copies else without_zero_width_on_few_items(gap)
+            gaps[key] = gap if are_identical else without_zero_width_on_few_items(gap)
             model_values[key] = float(first_series[0]), float(second_series[0])
         comparison.gaps[entry] = gaps
         comparison.model_values[entry] = model_values
@@ -153,7 +154,7 @@ def _cells_of(all_pairs: Iterable[CellPairs]) -> list[ScoredCell]:
     return list(dict.fromkeys(cells))
 
 
-def _are_copies(pairs: CellPairs) -> bool:
+def _have_identical_results(pairs: CellPairs) -> bool:
     """Return whether all cells have the same verdicts and scores, so that each gap is exactly 0."""
     reference, *others = pairs.first + pairs.second
     for other in others:

@@ -58,6 +58,7 @@ class _TableFacts(TypedDict):
     has_ids: bool
     has_statuses: bool
     is_named: bool
+    """Whether the table names its models, in a column `model`."""
 
 
 @dataclass(frozen=True)
@@ -136,9 +137,7 @@ def read_score_table(
         extra_columns={
             columns.WHY_UNGRADED: _read_why_ungraded(table),
             columns.MATCHED_ID: _read_matched_ids(table, ids),
-            columns.STATUS_BEFORE_GRADING: _statuses_before_grading(
-                verdicts.status
-            ),  # What a gate sees.
+            columns.STATUS_BEFORE_GRADING: _statuses_before_grading(verdicts.status),
             **_read_doubt_shares(table),
             columns.PREDICTION: verdicts.predictions,
             columns.FORCED: forced_flags == "1",
@@ -256,13 +255,12 @@ def _table_facts(table: ScoreTable) -> _TableFacts:
     # A column `status` holds either only our statuses or none of them, since `read_verdicts` has
     # refused a mix. So the first row tells which.
     first_status = table.texts(columns.STATUS)[0].lower()
-    names_its_models = any(table.texts("model"))
     return _TableFacts(
         source=table.path,
         is_graded_by_gold=were_golds_used,
         has_ids=any(table.texts(columns.ID)),
         has_statuses=first_status in columns.ALL_STATUSES,
-        is_named=names_its_models,
+        is_named=any(table.texts("model")),
     )
 
 
@@ -302,10 +300,9 @@ def _build_cell(parsed: _ParsedTable, cell_key: CellKey, positions: Ints) -> Raw
 
     # The list is empty if the table does not give the questions.
     question_keys = parsed.key_maker.keys(cell_key.task, answer_positions.tolist())
-    # `load_answers` writes a hash as "identity:HASH". That prefix shows the form of the keys. It is
-    # then removed, so that each key equals the key of the same item in a run folder.
-    key_form = question_form(question_keys)
     if question_keys:
+        # `load_answers` writes a hash as "identity:HASH". Without that prefix, the key equals the
+        # key of the same item in a run folder.
         bare_keys = [key.removeprefix(columns.IDENTITY_PREFIX) for key in question_keys]
         extra_columns[columns.QUESTION] = np.array(bare_keys, dtype=object)
 
@@ -316,7 +313,7 @@ def _build_cell(parsed: _ParsedTable, cell_key: CellKey, positions: Ints) -> Raw
         fitted=_fitted_scores(parsed.table, scores.keys()),
         costly_scores=_costly_scores(parsed.table, scores.keys(), has_predictions),
         unit=parsed.length_units[positions[0]].lower(),  # A cell is assumed to have one unit.
-        question_form=key_form,
+        question_form=question_form(question_keys),  # Whether keys are texts, or which hashes.
         # With all of `CHOICE_SCORES`, such as `choice_prob`, we assume that the model ranked the
         # options by likelihood instead of generating text.
         ranks_options=set(CHOICE_SCORES) <= set(scores),

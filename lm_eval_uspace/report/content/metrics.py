@@ -1,9 +1,9 @@
 """The topics that show every score's metrics.
 
 `SCORES_AND_LENGTH` asks how much of each score's performance is explained by answer length. Its
-*score tables* give each metric both *raw* (without length control) and length-controlled.
+tables give each metric both *raw* (without length control) and length-controlled.
 
-The other topics repeat the score tables under another choice of answers (`LIKE_FOR_LIKE`,
+The other topics repeat these tables under another choice of answers (`LIKE_FOR_LIKE`,
 `WITHOUT_FORCED`, `WITH_TRUNCATED`) or of grading rule (`OTHER_RULES`). All five topics are defined
 at the end of this file.
 
@@ -68,12 +68,13 @@ def _scores_and_length_section(analysis: Analysis) -> Section:
     subsections = [
         _scope_subsection(scope, layout, with_plots=scope in plotted_scopes) for scope in scopes
     ]
-    has_several_main_scopes = len(layout.main) > 1
-    summary = list(_median_auroc_sentences(layout.by_model)) if has_several_main_scopes else None
-    section = section_from_parts(
-        title, introduction, subsections, summary=summary, named=has_several_main_scopes
-    )
-    if not has_several_main_scopes:
+    if len(layout.main) > 1:
+        # The section opens with a summary. If that is empty, the main scopes' opening paragraphs
+        # can take its place. `named` puts the scope's name before each of them.
+        summary = list(_median_auroc_sentences(layout.by_model))
+        section = section_from_parts(title, introduction, subsections, summary=summary, named=True)
+    else:
+        section = section_from_parts(title, introduction, subsections, summary=None, named=False)
         # The HTML page shows the only main scope unfolded. It comes first in `all_scopes`.
         main_subsection, *other_subsections = section.parts
         unfolded = replace(main_subsection, folded=False)
@@ -83,7 +84,7 @@ def _scores_and_length_section(analysis: Analysis) -> Section:
 
 
 def _introduction(analysis: Analysis, *, omits_plots: bool) -> list[str]:
-    """Return the paragraphs that explain how to read the score tables."""
+    """Return the paragraphs that explain how to read the tables of metrics."""
     n_resamples = analysis.layout.all_scopes[0].resamples  # All scopes have the same number.
     paragraphs = [
         "Numbers are in percent. Controlled means measured within ten bins of answers of similar "
@@ -167,7 +168,7 @@ def _scope_plots(scope: Scope, layout: ScopeLayout) -> list[Plot]:
 
 
 def _topic_on_other_answers(*, layout_name: str, title: str, introduction: str) -> Topic:
-    """Define a topic that repeats the score tables under another choice of answers.
+    """Define a topic that repeats the tables of metrics under another choice of answers.
 
     `layout_name` names that choice, as a key of `Analysis.subset_layouts`. A model whose answers
     the choice does not change gets no table.
@@ -189,7 +190,7 @@ def _score_tables_by_model(layout: ScopeLayout, *, title_prefix: str) -> list[Re
 
 
 def _other_rules_section(analysis: Analysis) -> Section:
-    """Build the section that repeats the score tables under each rule that is not in use."""
+    """Build the section that repeats the tables of metrics under each rule that is not in use."""
     introduction = (
         "Every result depends on which answers are graded as right, and grading rules make "
         "mistakes. The main table is repeated under each other rule that grades some answer "

@@ -168,13 +168,14 @@ def terminal_report(document: Document) -> str:
 
 def _main_answer(document: Document) -> list[str]:
     """Return the paragraphs that answer the report's main question in the terminal."""
+    # Each model's verdict is listed, unless there are too many models. A summary then stands in for
+    # them. The mean of the models has a headline too, which can be listed in either case.
     listed = [headline for headline in document.headlines if headline.is_listed]
+    listed_models = [headline for headline in listed if not headline.is_mean_of_models]
     verdicts = [_verdict_line(headline) for headline in listed]
-    lists_each_model = any(not headline.is_mean_of_models for headline in listed)
-    if lists_each_model or not document.across_models:
-        return verdicts
-    # Too many models to list: a summary replaces their lines. Their mean may still have a line.
-    return [*document.across_models.answer, *verdicts]
+    if document.across_models and not listed_models:
+        return [*document.across_models.answer, *verdicts]
+    return verdicts
 
 
 def _terminal_section(section: Section) -> str:

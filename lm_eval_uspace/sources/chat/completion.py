@@ -35,10 +35,11 @@ from lm_eval_uspace.store.trace import (
 )
 from lm_eval_uspace.utils.files import Json
 
-# The reasons why signals are missing.
+# The reasons why signals are missing. Run folders store these texts, so they must not change.
 WHY_PLACEHOLDERS = (
     "the server gave zeros or -9999 in place of log-probabilities, as under speculative decoding"
 )
+# Without a top list, we cannot tell whether the model was sure or the zeros are placeholders.
 WHY_BARE_ZEROS = (
     "the server gave only zeros, and no top list that tells a certain answer from one with zeros "
     "or -9999 in place of log-probabilities"

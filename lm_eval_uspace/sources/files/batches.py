@@ -12,9 +12,12 @@ A setting has a few values that many items share, while a part of the question h
 values as there are items. So the requests are first read to tally these values, and only then
 assigned to batches.
 
-The *frame* of a system message with a passage is the fixed text around the passage, such as
-"Use this passage: " and "Be brief." A run's `system` setting is either its instruction or the
-*name* of its frame, which consists of the lengths and a hash of the frame's two texts.
+A run's `system` setting is the part of the system message that its requests share. It is one of:
+
+- The instruction.
+- A template such as "Use this passage: {context} Be brief.", if the task gives each item's passage.
+- The *name* of a frame, if the passages are found only by comparing the messages. The *frame* is
+  the fixed text before and after the passage. Its name holds the lengths and a hash of those texts.
 """
 
 from collections import defaultdict
@@ -40,7 +43,7 @@ _MAX_WIDELY_SHARED_VALUES = 20
 _MIN_ITEMS_PER_WIDELY_SHARED_VALUE = 20
 
 _MAX_RETRIED_ITEMS = 4
-"""The most items whose shared system message can be taken as a passage of an earlier run."""
+"""The most items in a *retry*, in which a user resends a few requests of an earlier run."""
 
 _ALL_FILES: Final = None
 """In a dict that is keyed by a request's file, the extra key for all files together."""
@@ -111,8 +114,8 @@ class _Request(NamedTuple):
     message_without_item: str | None
     """The system message without the item's own text, or None if no such text was found in it.
 
-    The item's passage is replaced by a placeholder, as in "Use this: {context}". If the whole
-    message belongs to the item's conversation, the result is "".
+    The item's passage is replaced by a placeholder, as in "Use this: {context}". An item can also
+    be a chat that includes this very system message. Nothing then remains, and the value is "".
     """
 
     @property
@@ -272,8 +275,8 @@ class _SystemMessageClassifier:
         """Return the `system` setting of a request's run, and the use of its system message."""
         message = request.settings.system
         if request.message_without_item is not None:
-            # The message holds text of the item. The rest, if there is any, is the setting.
-            return request.message_without_item or None, SystemMessageUse(is_per_question=True)
+            template = request.message_without_item or None
+            return template, SystemMessageUse(is_per_question=True)
         if message is None or self._is_instruction(message):
             return message, SystemMessageUse(is_per_question=False)
         # The message holds a passage. Files can have different frames, but a file whose messages
@@ -312,9 +315,9 @@ class _SystemMessageClassifier:
     def _classify_only_message(self, tally: _Tally) -> None:
         """Classify the one message in `tally`, which has no other message to be compared with.
 
-        The message is taken as an instruction, unless its requests look like a *retry*: a user has
-        resent a few requests of an earlier run, which all have the same passage. The message then
-        fits that run's frame, and we reuse the frame so that the answers go into that run.
+        The message is taken as an instruction, unless it fits an earlier run's frame and was sent
+        with only a few items. That looks like a retry of questions on one passage, so we reuse the
+        frame, and the answers go into that run.
         """
         message = tally.last_value
         for system in self._stored_systems:
