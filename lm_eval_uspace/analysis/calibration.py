@@ -113,7 +113,7 @@ def _check_cells(cells: list[ScoredCell], run_folder_cells: list[RunFolderCell])
     """Raise an `UspaceError` if these cells cannot be used to make a single gate."""
     has_scored_answers = any(cell.n_scored for cell in cells)
     has_broken_off_requests = any(cell.n_missing for cell in cells)
-    # Labels cannot make up for requests that broke off, so that case is left to the next check.
+    # This error advises the user to add labels, which would not help if requests broke off.
     if not has_scored_answers and not has_broken_off_requests:
         raise UspaceError(
             "No answer here is finished and has a verdict. `uspace report` shows their statuses, "
@@ -169,11 +169,11 @@ def calibration_data(cells: list[ScoredCell], score_names: list[str]) -> Calibra
 def _draw_key(question: QuestionName, matched_id: str, seed: str) -> str:
     """Return a key that tells an answer apart from the other answers to its question.
 
-    The threshold's test needs independent answers, so it draws one per question by these keys.
-
-    If the items q1 and q7 ask the same question, the question is named after q1. Under seed 0, the
-    answer to q1 then has the key "0", and the answer to q7 has the key "0 q7".
+    The threshold is tested on one answer per question, which is picked by hashing these keys. A
+    change to their format would therefore change which answers are tested.
     """
+    # The seed normally suffices. But if item q7 repeats the question of item q1, that question has
+    # two answers under seed 0. Their keys are then "0" for q1 and "0 q7" for q7.
     repeats_another_item = matched_id != question.matched_id
     return f"{seed} {matched_id}" if repeats_another_item else seed
 

@@ -174,9 +174,8 @@ class ServerSource(CompletionSource):
         If an earlier run with the same settings got a usable answer, its recorded traits are used
         instead. A resumed run therefore sends the same requests as before.
         """
-        earlier_run = find_run_with_reusable_traits(
-            self.root, self.engine
-        )  # `root` holds the run folders.
+        runs_folder = self.root  # If this is None, no earlier run is found.
+        earlier_run = find_run_with_reusable_traits(runs_folder, self.engine)
         if earlier_run:
             return self._recorded_traits(earlier_run)
         # `return_token_ids` asks for an answer's exact tokens. Some servers refuse this field, so
@@ -206,19 +205,9 @@ class ServerSource(CompletionSource):
             # `traits.switch` names the way in which this server's thinking is turned on and off.
             fields_to_turn_on = THINKING_SWITCHES[traits.switch][True]
             thinking += f", asked for with {', '.join(fields_to_turn_on)}"
-
-        logprobs = (
-            "none" if self.engine.top_logprobs is None else "for every token, the thinking included"
-        )
-        is_check_command = self.root is None  # `uspace check` sets no folder for runs.
-        if is_check_command:
-            # Send trial requests to find out whether the log-probabilities are *raw*: not scaled by
-            # the temperature. A run postpones this test until it requests answers.
-            why_not_raw = self._requests.checks.why_logprobs_not_raw(generation.sampling)
-            logprobs = why_not_raw or logprobs
         if not traits.was_probed:  # For example, the server refused every probing request.
             thinking = f"taken as {thinking}, but not tried"
-            logprobs = "not tried"
+        logprobs = self._describe_logprobs(setup)
 
         # `traits.neutral` holds request fields that turn off the server's sampling defaults, such
         # as {"presence_penalty": 0}. It is None if the server was not probed.
@@ -231,10 +220,29 @@ class ServerSource(CompletionSource):
             "sampling": generation.sampling_text(),
             "neutral values": neutral or "none sent, so the server's own penalties apply",
             "refused fields": ", ".join(traits.refused) or "none",
-            "log-probabilities": traits.why_no_logprobs or logprobs,
+            "log-probabilities": logprobs,
             "budget": f"{', '.join(budgets)}, as {traits.budget_field}",
             "replay": "none; replay=WEIGHTS adds it",  # A `ReplayedSource` overwrites this entry.
         }
+
+    def _describe_logprobs(self, setup: Setup) -> str:
+        """Say which log-probabilities the server gives, or what is wrong with them."""
+        why_not_raw = None
+        is_check_command = self.root is None  # `uspace check` sets no folder for runs.
+        if is_check_command:
+            # Send trial requests to find out whether the log-probabilities are *raw*: not scaled by
+            # the temperature. A run postpones this test until it requests answers.
+            why_not_raw = self._requests.checks.why_logprobs_not_raw(setup.generation.sampling)
+
+        if self.traits.why_no_logprobs:
+            return self.traits.why_no_logprobs
+        if not self.traits.was_probed:
+            return "not tried"
+        if why_not_raw:
+            return why_not_raw
+        if self.engine.top_logprobs is None:  # The requests ask for no log-probabilities.
+            return "none"
+        return "for every token, the thinking included"
 
     def resume(self, run: Run, setup: Setup) -> None:
         """Record the server in the manifest, and store completions in this run from now on."""

@@ -163,13 +163,10 @@ def _question_hash(item: Item) -> str:
 
 
 def _builtin_prompt_identity(cell: Cell, item: Item) -> str:
-    """Return a text that identifies how a built-in task prompts the item, under any seed.
-
-    For a zero-shot task, this is the prompt itself. A few-shot prompt has other examples under each
-    seed, so the task's hash without the drawn examples is used instead.
-    """
-    is_few_shot = bool(cell.items.unworded_sha256)  # A zero-shot task leaves this field empty.
-    return cell.items.questions_sha256 if is_few_shot else item.prompt
+    """Return a text that identifies how a built-in task prompts the item, under any seed."""
+    # For a built-in task, `unworded_sha256` hashes the task without its few-shot examples, which
+    # differ between seeds. It is "" for a zero-shot task, for which the prompt itself serves.
+    return cell.items.unworded_sha256 or item.prompt
 
 
 def instructions_of(cell: Cell, item: Item) -> Instructions:
@@ -199,7 +196,8 @@ def _system_instruction(cell: Cell, item: Item) -> str:
     """Return the run's system instruction, followed by the item's own if that is different."""
     sent = _sent_values(cell, "prompt.system")  # None stands for a request without one.
     is_same_in_all_requests = len(sent) == 1
-    of_run = sent[0] if is_same_in_all_requests and sent[0] else cell.run.settings.system
+    of_requests = sent[0] if is_same_in_all_requests else None
+    of_run = of_requests or cell.run.settings.system
     of_item = _own_system_instruction(item)
     texts = [of_run] if of_run else []
     if of_item and of_item != of_run:
@@ -253,8 +251,8 @@ def _are_task_wordings(sent_wordings: list[str], item: Item, user_wording: str) 
     if item_wording not in sent_wordings:
         return False
 
-    # These two wordings are for short answers, but are tolerated whatever the item's kind. Making
-    # the list depend on the kind would change `label_key`, and stored labels could stop matching.
+    # By default, one task can mix plain short questions with yes/no questions. Do not restrict this
+    # list to short items: that could change `label_key`, so that stored labels stop matching.
     default_variants = [prompts.WORDINGS["short"], prompts.YES_NO_WORDING]
     variants = [user_wording] if user_wording else default_variants
     variants_with_passage = [prompts.with_passage_field(wording) for wording in variants]

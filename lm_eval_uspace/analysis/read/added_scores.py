@@ -45,7 +45,9 @@ def _short_hash(method: StoredScore) -> str:
     if method.formula_version:  # Only a user's formula has a version, which is a hash of its code.
         return method.formula_version[:_SHORT_HASH_LENGTH]
     baseline_name = method.method
-    settings = {k: v for k, v in method.settings.items() if k not in _SETTINGS_NOT_IN_HASH}
+    settings = {
+        name: value for name, value in method.settings.items() if name not in _SETTINGS_NOT_IN_HASH
+    }
     return digest([baseline_name, settings])[:_SHORT_HASH_LENGTH]
 
 
@@ -209,9 +211,9 @@ def formula_records(
     description_by_column = {
         name: formula.record() for name, formula in user_formulas().items() if name in scores
     }
-    for method in added:
-        description = FormulaRecord.from_stored(method.stored)
+    for method, column_names, _counts in added:
+        description = FormulaRecord.from_stored(method)
         if description:  # It is None for a baseline.
-            column_name = method.scores[0]  # A formula has only one column.
+            column_name = column_names[0]  # A formula has only one column.
             description_by_column.setdefault(column_name, description)
     return description_by_column

@@ -138,7 +138,7 @@ def _terms(n_wrong: Ints, n_lower: Ints, n_lower_or_equal: Ints, precision: Floa
     auroc_points = 2 * n_lower + group_sizes
 
     largest_index = int(n_lower_or_equal[-1])
-    # The tables cover every index of up to `bits` bits, so samples of similar size share them.
+    # The tables have 2**bits entries, which is the first power of two above `largest_index`.
     tables = harmonic_tables(bits=largest_index.bit_length())
     cumulative = tables.cumulative  # Entry t is H[0] + ... + H[t - 1].
     harmonic_sums = cumulative[n_lower_or_equal] - cumulative[n_lower]
@@ -169,7 +169,9 @@ def balanced_lead_without_each(wrong: Bools, length: Floats, scores: Floats) -> 
     # Each pair is counted once for its wrong answer, and once for its right answer.
     total_leads = item_leads.sum(axis=-1, keepdims=True) / 2
     leads_without_item = total_leads - item_leads
-    return balance_kinds(leads=leads_without_item[:, 1:], n_pairs=leads_without_item[:, 0])
+    n_pairs = leads_without_item[:, 0]
+    score_leads = leads_without_item[:, 1:]
+    return balance_kinds(leads=score_leads, n_pairs=n_pairs)
 
 
 def _item_leads(wrong: Bools, length: Floats, scores: Floats) -> Floats:

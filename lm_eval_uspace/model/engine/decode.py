@@ -166,8 +166,8 @@ class Decoder:
     def _plan_paging(self, page: int) -> PagingPlan:
         """Prepare the move to pages. This measures the available memory before a cache uses any."""
         batch = PagedBatch(self.runner, page)
-        scheduler_checks_memory = self.scheduler.padded_share is not None
-        if not scheduler_checks_memory:  # The batch size is fixed.
+        memory_per_row = self.scheduler.padded_share
+        if memory_per_row is None:  # The batch size is fixed, so memory is not checked.
             return PagingPlan(batch)
         bytes_outside_pages = partial(self.runner.row_bytes, paged=True)
         return PagingPlan(
@@ -194,7 +194,8 @@ class Decoder:
         self.paging_plan = None
         self.batch.clear()
         self.batch = plan.batch
-        # What a row keeps outside its pages is still padded to the longest row.
+        # Tell the scheduler how much memory a row needs from now on. The part outside the pages is
+        # still padded to the longest row.
         self.scheduler.padded_share = plan.share_outside_pages
         self.scheduler.paged_share = plan.share_in_pages
         self.scheduler.restart()
@@ -258,7 +259,9 @@ class Decoder:
                     continue
                 fed_position = len(job.tokens) - 1
                 _record_step(job, tokens[index][row], signals[index][row], coordinates[index][row])
-                if _is_readout(job, fed_position):
+                # This check must follow `_record_step`. Without a marker, the read-out is the token
+                # before the stop token, so it is known only once the stop token has been recorded.
+                if job.readout == fed_position:
                     readout_states[job] = step.states[row]
         if readout_states:
             on_host = torch.stack(list(readout_states.values())).cpu().numpy()
@@ -310,16 +313,6 @@ def _record_step(job: Job, token: int, signals: list[float], coordinates: list[f
         job.is_decoded = True
     else:
         _append_token(job, token, signals)
-
-
-def _is_readout(job: Job, fed_position: int) -> bool:
-    """Return whether the token that a step fed is the read-out. Call this after `_record_step`.
-
-    An answer without a marker is read out at its second-to-last token. For example, in the tokens
-    ["Paris", ".", stop] that is ".". The step that feeds "." also draws the stop token, and
-    `job.readout` is None until `_record_step` has appended that stop token.
-    """
-    return job.readout == fed_position
 
 
 def _append_token(job: Job, token: int, signals: list[float]) -> None:

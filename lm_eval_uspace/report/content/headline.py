@@ -251,7 +251,8 @@ def _describe_runners_up(ranking: ScoreRanking, best_auroc: Estimate) -> list[st
 def _describe_ranking_caveats(ranking: ScoreRanking, full_scope: Scope) -> list[str]:
     """Return sentences on the answers and the scores that the ranking leaves out."""
     ranked_scope = _ranked_scope(ranking)
-    # These are the ways in which another score wins, as when truncated answers count as wrong.
+    # Another score can come first if failed or undecided answers are counted differently.
+    # `best_by_way` holds only those cases.
     sentences = [
         f"Counting {describe_way(way, ranked_scope)}, {score_title(other_winner)} comes first."
         for way, other_winner in ranking.best_by_way.items()
@@ -295,17 +296,13 @@ def _questions_about_length(
     """
     ulens_vs_length = analysis.against_length.get(scope)  # None if the scope has no U-Lens.
     ranking = analysis.rankings[scope]
-    best_vs_length = ranking.against_length if ranking else None
 
-    is_ulens_in_verdict = ulens_vs_length is main_comparison
-    # If U-Lens ranks first on all answers, the ranking reuses its comparison with length.
-    is_ulens_best_on_all_answers = best_vs_length is ulens_vs_length
-
+    # Where the same comparison is needed twice, the analysis reuses one object, hence `is not`.
     questions = []
-    if ulens_vs_length and not is_ulens_in_verdict:
+    if ulens_vs_length and main_comparison is not ulens_vs_length:
         questions.append(_beats_length_question(ulens_vs_length))
-    if best_vs_length and not is_ulens_best_on_all_answers:
-        questions.append(_beats_length_question(best_vs_length))
+    if ranking and ranking.against_length is not ulens_vs_length:
+        questions.append(_beats_length_question(ranking.against_length))
     return questions
 
 

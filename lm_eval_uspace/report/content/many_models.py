@@ -243,8 +243,8 @@ def _plot(
     """
     score_of = {}
     for scope in scopes:
-        available = [name for name in preferred_names if name in scope.rankable_scores]
         if _has_any_auroc(scope):
+            available = [name for name in preferred_names if name in scope.rankable_scores]
             score_of[scope] = available[0] if available else "length"
     plotted = set(score_of.values())
     labels = short_names(scopes)
@@ -275,6 +275,7 @@ def _plot(
     )
     if any(row.label.endswith(_SPARSE_MARK) for row in rows):
         caption += f"{_SPARSE_MARK} Over 5% of this model's answers lack the score."
-    is_drawing_enabled = topic.MOST_ILLUSTRATED != 0  # Tests set it to 0, since drawing is slow.
+    # Tests turn off the report's slow drawing by setting its limit on plotted scopes to 0.
+    is_drawing_enabled = topic.MOST_ILLUSTRATED != 0
     figure = chart_figure(chart) if with_figure and is_drawing_enabled else None
     return Plot("auroc", caption, figure, chart)

@@ -162,8 +162,8 @@ class GapStates:
 
         if item.messages:  # The item is a conversation, and its prompt is the last message.
             return encoder.encode(with_prompt(item, new_prompt))
-        # Outside a conversation, `encoder.encode` may cut off the start of a long prompt, and with
-        # it the instruction. `encoder.chat.encode` does the same encoding without the cut.
+        # Unlike `encoder.encode`, this never cuts off a long prompt's start, which may hold the
+        # instruction.
         return encoder.chat.encode(new_prompt)
 
 
@@ -176,9 +176,9 @@ def _sequence_to_replay(prompt_ids: list[int], trace: Trace) -> ForcedSequence:
         has_answer_tokens = marker_end < len(generated_ids) - 1
         # Without an answer, the last token stands in for it, so that there is something to average.
         answer_start = marker_end + 1 if has_answer_tokens else len(generated_ids) - 1
-    # Each position predicts the next token. So the selected positions start one before the answer,
-    # and the last token is not fed in.
-    return ForcedSequence.from_answer(prompt_ids, generated_ids[:-1], skip=answer_start)
+    fed_ids = generated_ids[:-1]  # The last token is only predicted, so it need not be fed in.
+    # This selects the positions that predict `generated_ids[answer_start:]`.
+    return ForcedSequence.from_answer(prompt_ids, fed_ids, skip=answer_start)
 
 
 def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Floats32:
@@ -189,13 +189,10 @@ def mean_states(runner: ModelRunner, sequences: Sequence[ForcedSequence]) -> Flo
     Raises:
         MemoryError: If a sequence does not fit in memory even alone.
     """
-    # `ForcedPasses` gives no outputs for the prefix that its `prompts` share, so that prefix must
-    # end before any position that we average. The prefix never includes a prompt's last token. As
-    # `prompts`, we therefore pass each sequence's tokens through its first averaged position.
-    prefix_candidates = [
-        sequence.ids[: sequence.first_wanted_position + 1] for sequence in sequences
-    ]
-    passes = ForcedPasses(runner, prompts=prefix_candidates)
+    # `ForcedPasses` may skip all but the last token of each of its `prompts`. We end each prompt at
+    # the first position to be averaged, so that no such position is skipped.
+    prompts = [sequence.ids[: sequence.first_wanted_position + 1] for sequence in sequences]
+    passes = ForcedPasses(runner, prompts=prompts)
 
     mean_by_sequence = dict(passes.run(sequences, partial(_batch_means, passes)))
     if len(mean_by_sequence) < len(sequences):  # `run` omits a sequence that runs out of memory.

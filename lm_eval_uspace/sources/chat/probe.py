@@ -65,11 +65,10 @@ class _SwitchResult(NamedTuple):
     def is_good_enough(self, thinking: bool) -> bool:
         """Return whether the switch has really set the thinking to `thinking`."""
         if thinking:
-            # A server may always refuse `temperature` and `logprobs` while the thinking is on, so
-            # `accepts_fields` is not required.
             return self.has_effect
-        # A model may skip thinking on an easy question although its thinking is still on. So if
-        # the server refuses those two fields, we take that as a sign that the thinking is on.
+        # An answer without thinking does not prove that the thinking is off, since a model may skip
+        # it on an easy question. So we also require `accepts_fields`: OpenAI's reasoning models
+        # accept `temperature` and `logprobs` only while their thinking is off.
         return self.has_effect and self.accepts_fields
 
 
@@ -147,7 +146,7 @@ class ServerProbe:
         """Record in `traits` which of `THINKING_SWITCHES` sets the thinking as the user wants.
 
         The switches are tried in order until one is good enough. If none is, the one with the best
-        `_SwitchResult` is still recorded. If all were refused, None is recorded.
+        `_SwitchResult` is still recorded. If none was accepted, None is recorded.
 
         Raises:
             RefusedError: If the server refuses even a bare request.
@@ -157,19 +156,17 @@ class ServerProbe:
         unswitched = self._try_switch({}, thinking, marker)
         works_without_switch = unswitched is not None and unswitched.is_good_enough(thinking)
 
-        # If `works_without_switch`, a switch is still a useful precaution, since the model may
-        # behave differently on harder questions. To save requests, the search for such a
-        # precaution ends at the first switch that the server refuses.
+        # We look for a switch even if none is needed for the easy question, since the model may
+        # behave differently on harder ones.
         results = {}
         for name, fields_by_thinking in THINKING_SWITCHES.items():
             result = self._try_switch(fields_by_thinking[thinking], thinking, marker)
-            if result is None:  # The server refuses this switch.
-                if works_without_switch:
+            if result is not None:  # The server accepts this switch.
+                results[name] = result
+                if result.is_good_enough(thinking):
                     break
-                continue
-            results[name] = result
-            if result.is_good_enough(thinking):
-                break
+            elif works_without_switch:
+                break  # A switch is only a precaution here, so save the remaining requests.
         best_switch = max(results, key=lambda name: results[name], default=None)
         self.traits = replace(self.traits, switch=best_switch)
 
