@@ -11,7 +11,6 @@ missing, damaged or left out because the run is unfinished.
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,11 +41,15 @@ class StoredItems:
     def add(self, record: Record) -> None:
         """Add a record. Raise an error if another part has a different answer to its item."""
         item_id = record[columns.ID]
-        first = self.records.setdefault(item_id, record)
-        if first[stored_answers.OUTPUT_IDENTITY] != record[stored_answers.OUTPUT_IDENTITY]:
-            first_part, part = first[stored_answers.STORED_CELL], record[stored_answers.STORED_CELL]
+        if item_id not in self.records:
+            self.records[item_id] = record
+            return
+        earlier = self.records[item_id]
+        if earlier[stored_answers.OUTPUT_IDENTITY] != record[stored_answers.OUTPUT_IDENTITY]:
+            earlier_part = earlier[stored_answers.STORED_CELL]
+            part = record[stored_answers.STORED_CELL]
             raise UspaceError(
-                f"{first_part.run.path} and {part.run.path} hold different answers to item "
+                f"{earlier_part.run.path} and {part.run.path} hold different answers to item "
                 f"{item_id} of {part.name}, so they are not parts of one run. Pass only one."
             )
 
@@ -109,6 +112,7 @@ def find_outcomes(
     broke_off_without_trace = {item_id for part in parts for item_id in part.failed()}
     broke_off_with_trace = stored.problems.keys()
     broken_off_ids = unanswered_ids & (broke_off_without_trace | broke_off_with_trace)
+
     damaged_by_stem = {path.stem: path for path in stored.damaged}
     damaged_ids = {item_id for item_id in unanswered_ids if file_stem(item_id) in damaged_by_stem}
 
@@ -132,5 +136,8 @@ def _pending_ids(planned_ids: set[str], attempted_ids: set[str]) -> set[str]:
     ones. The items that remain are a random sample. Using every answer would overestimate the
     accuracy, because short answers arrive first and are more often right.
     """
-    in_order = shuffled(planned_ids)  # It sorts by a hash of the id, so a subset keeps its order.
-    return set(dropwhile(lambda item_id: item_id in attempted_ids, in_order))
+    shuffled_ids = shuffled(planned_ids)
+    for position, item_id in enumerate(shuffled_ids):
+        if item_id not in attempted_ids:
+            return set(shuffled_ids[position:])
+    return set()
