@@ -123,8 +123,8 @@ class GateConditions:
             name = "steer" if settings.is_steered else "think_budget"
             return f"it was made under other settings: {name}"
 
-        # The *live* request is the new one, in `body`. To compare with it, the labelled values get
-        # defaults for sampling options that were omitted, or lose those that the server ignores.
+        # The *live* request is the new one, in `body`. `align_with_live` fills in the defaults of
+        # omitted sampling options, or drops the options that the server does not apply.
         labelled_values = gate_requests.align_with_live(self._labelled_requests, settings)
         live_values = gate_requests.live_values(body)
         reason = self._why_other_settings(labelled_values, live_values)
@@ -220,8 +220,9 @@ class GateConditions:
             actual: The request settings of the new answer.
             run_differences: Further differences, already found between the two runs' settings.
         """
-        # A system message such as "Use this: <passage>" differs for each question. So only its
-        # *frame*, the fixed text around the passage, is compared.
+        # A system message such as "Use this: <passage>" differs for each question. So `labelled`
+        # holds a name for its *frame*, the fixed text around the passage, instead of the message.
+        # A new message with the same frame is replaced by that name, so that the two compare equal.
         comparable_actual = gate_requests.with_frame_names(actual, labelled)
         # `request_mismatches` lists the actual values that no labelled request had.
         differences = request_mismatches(labelled, comparable_actual)
@@ -229,13 +230,12 @@ class GateConditions:
         differences = [
             difference for difference in differences if difference.name not in self.varying_fields
         ]
-        only_new_has_turns = _has_earlier_turns(actual) and not _has_earlier_turns(labelled)
-        differs_beyond_turns = any(
-            difference.path != (gate_requests.HISTORY,) for difference in differences
-        )
-        # `differences` can be empty here, if the gate did not record whether there were any turns.
-        if only_new_has_turns and not differs_beyond_turns:
-            return "it answers a conversation, and the gate holds for single questions"
+        if _is_unexpected_conversation(labelled, actual):
+            all_else_matches = all(
+                difference.path == (gate_requests.HISTORY,) for difference in differences
+            )
+            if all_else_matches:  # Give a more specific reason than the one below.
+                return "it answers a conversation, and the gate holds for single questions"
         if differences:
             return f"it was made under other settings: {join_with_and(setting_names(differences))}"
         return None
@@ -332,10 +332,15 @@ def _stop_strings_by_kind(settings: RunSettings) -> Mapping[str, list[str]]:
     return settings.generation.stop_strings if settings.generation else {}
 
 
-def _has_earlier_turns(requests: RequestValues) -> bool:
-    """Return whether any request continued a conversation, or False if that was not recorded."""
-    history_flags = requests.get(gate_requests.HISTORY, ())  # Such as [False] or [False, True].
-    return True in history_flags
+def _is_unexpected_conversation(labelled: RequestValues, actual: RequestValues) -> bool:
+    """Return whether the new request has earlier turns, although no labelled request had any.
+
+    Requests for which this was not recorded count as having no earlier turns.
+    """
+    # `HISTORY` lists whether requests had earlier turns, as in [False] or [False, True].
+    new_has_turns = True in actual.get(gate_requests.HISTORY, ())
+    labelled_have_turns = True in labelled.get(gate_requests.HISTORY, ())
+    return new_has_turns and not labelled_have_turns
 
 
 def _with_instruction_of(labelled: RunSettings, settings: RunSettings) -> RunSettings:

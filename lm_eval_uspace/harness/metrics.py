@@ -162,9 +162,11 @@ def filter_list(*, is_benchmark: bool) -> list[Json]:
     answer_filter = {"function": AnswerFilter, "is_benchmark": is_benchmark}
     filters = [{"name": ANSWERS_FILTER, "filter": [answer_filter]}]
     for name, score in all_scores().items():
-        if not score.formula:
-            continue  # A multiple-choice score needs ranked options, but our tasks generate text.
-        if score.in_table:  # lm-eval's table shows the score.
+        if not score.in_table:  # lm-eval's table does not show the score.
+            continue
+        # The shown scores that have no formula are the multiple-choice scores. They need a task
+        # that ranks options, but our tasks generate text.
+        if score.formula:
             filters.append({"name": name, "filter": [{"function": ScoreFilter, "score": name}]})
     return filters
 
@@ -243,9 +245,8 @@ class Aggregations:
     def _share(self, metric: str, values: list[bool | None]) -> float:
         known = [value for value in values if value is not None]
         n_left_out = len(values) - len(known)
-        # `acc_all` must cover nearly all answers. `AnswerFilter` checks that too, but only within
-        # one process, and gives None for all of that process's answers if the check fails. The
-        # values of the other processes must then not be reported alone.
+        # `acc_all` must cover nearly all answers. `AnswerFilter` checks this within one process
+        # only, so it is checked again here, over the answers of all processes.
         if metric == "acc_all" and n_left_out > MAX_MISSING_SHARE * len(values):
             self._explain(metric, "some answers are missing, or have no verdict")
             return math.nan

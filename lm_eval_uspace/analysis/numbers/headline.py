@@ -44,7 +44,7 @@ class ScoreRanking:
     sparse_scores: list[str]
     """The scores that are not ranked because their coverage is too low."""
     best_by_way: dict[CountingWay, str]
-    """Maps a way of counting to its best score. It lists only ways where `ranked[0]` is beaten."""
+    """The best score under each way of counting in which another score beats `ranked[0]`."""
 
 
 class _Order(NamedTuple):
@@ -75,8 +75,7 @@ def rank_scores(
     """
     names = {scope: _scores_with_enough_coverage(scope) for scope in scopes}
     shared = {scope: _on_shared_answers(scope, names[scope]) for scope in scopes if names[scope]}
-    # `_on_shared_answers` returns the scope itself if it removes no answer. Only the other scopes
-    # need new resamples.
+    # A scope that lost no answer is the same object as before, and needs no new resamples.
     new_estimates = [shared[scope].estimates for scope in shared if shared[scope] is not scope]
     if new_estimates:
         resample_aurocs(new_estimates, scopes[0].resamples)
@@ -182,8 +181,8 @@ def _winner(scope: Scope, way: CountingWay, ranked: list[str], metric: str) -> s
     """Return the score that comes first under another way of counting.
 
     The way adds failed or undecided answers to the scored ones. A score takes part only if it has
-    a value for every compared answer. If `ranked[0]` cannot take part, nothing can be shown to beat
-    it, so it is returned.
+    a value for every compared answer. If `ranked[0]` cannot take part, or the metric is undefined
+    under this way, nothing can be shown to beat `ranked[0]`, so it is returned.
     """
     # `way.apply` returns a copy of the cell, in which the added answers count as scored.
     cells = [way.apply(cell) for cell in scope.cells]
@@ -203,6 +202,8 @@ def _winner(scope: Scope, way: CountingWay, ranked: list[str], metric: str) -> s
     means = average(
         {cell: cell.measure(names, [metric], compared_rows[cell])[:, 0] for cell in cells}
     )
+    if np.isnan(means).any():
+        return ranked[0]
     original_winner_mean = means[names.index(ranked[0])]
     has_new_winner = means.max() > original_winner_mean + _ROUNDING
     return names[int(np.argmax(means))] if has_new_winner else ranked[0]

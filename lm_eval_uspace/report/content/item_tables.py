@@ -37,18 +37,18 @@ _CELL_HEADER = ("Model", "Task", "Seed")
 def _cell_entries(cell: ScoredCell) -> list[TableEntry]:
     """Return the entries under `_CELL_HEADER`, which name a cell at the start of its row."""
     task = cell.task
-    date = ""
+    last_run_time = ""
     items = cell.info.item_set
     if items and cell.info.date:  # Both are None unless the cell was read from a run folder.
         # A built-in task has its own items, so it needs no remark that they are not the paper's.
         if not items.is_paper and not items.is_builtin:
             task += " (not the paper's items)"
-        # A task's name has a tag if the report holds several sets of that task's items. The date
-        # is then shown after the name, to help tell the sets apart.
+        # A tag such as `[1a2b3c4d]` marks one of several versions of a task. To show which version
+        # is the newer, we give the time at which the run last added to this cell.
         has_tag = remove_tag(cell.task) != cell.task
         if has_tag:
-            date = utc_time(cell.info.date)
-    return [TableEntry(cell.model), TableEntry(task, detail=date), TableEntry(cell.seed)]
+            last_run_time = utc_time(cell.info.date)
+    return [TableEntry(cell.model), TableEntry(task, detail=last_run_time), TableEntry(cell.seed)]
 
 
 def _status_counts(cell: ScoredCell) -> Counter[str]:
@@ -111,10 +111,10 @@ def _length_table(cells: list[ScoredCell], estimates: Estimates) -> ReportTable:
         answers_per_bin, is_bin_usable = bin_sizes(wrong, length)
         n_nonempty_bins = (answers_per_bin > 0).sum()
         row = _cell_entries(cell)
-        # `average` takes the cells, a score's name and a metric. Accuracy does not depend on any
-        # score, so the placeholder `ANSWERS` is passed as the name.
         for metric in ACCURACIES:  # Over the scored answers, and over all answers.
-            row.append(interval_entry(estimates.average([cell], ANSWERS, metric)))
+            # An accuracy depends on no score, so `ANSWERS` stands in for the score's name.
+            accuracy = estimates.average([cell], ANSWERS, metric)
+            row.append(interval_entry(accuracy))
         row.append(_median_entry(length[~wrong]))
         row.append(_median_entry(length[wrong]))
         row.append(TableEntry(f"{is_bin_usable.sum()} of {n_nonempty_bins}"))

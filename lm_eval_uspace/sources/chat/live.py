@@ -29,14 +29,14 @@ _DEFAULT_READER = CompletionReader()
 def is_completion(value: object) -> bool:
     """Return whether a dict or object looks like a server's response.
 
-    The result is False for a row of a user's table, even if its column `choices` or `output` holds
-    a list of texts or scores.
+    A response has a list named `choices` or `output`. A row of a user's table can have such a list
+    too, as in `{"choices": ["Paris", "Rome"]}`. A string or a float in the list marks it as a row.
     """
     for name in ("choices", "output"):  # OpenAI's Responses API has `output`.
         parts = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
         if isinstance(parts, list):
-            # In a response, the list holds dicts or objects. In a row, it holds texts or scores.
-            return not any(isinstance(part, str | float) for part in parts)
+            is_table_row = any(isinstance(part, str | float) for part in parts)
+            return not is_table_row
     return False
 
 
@@ -85,9 +85,8 @@ def live_traces(
     traces = []
     for outcome in outcomes:
         if isinstance(outcome, Completion):
-            # Mark the completion as unusable if the server truncated its prompt. The messages are
-            # unknown here, so the only sign is that an Ollama server reports a prompt length that
-            # matches a typical context window.
+            # Mark the completion as unusable if the server seems to have cut its prompt. The sent
+            # messages are unknown here, so the check uses only what the server reported.
             completion = outcome.with_context_checked(messages=[])
             if trusts_zeros:
                 completion = completion.with_zeros_trusted()
