@@ -65,14 +65,15 @@ def _read_number(words: list[str], start: int) -> tuple[int, int]:
     # The next word belongs to the number only if its value is below this limit. So "twenty one" is
     # a single number, while "one twenty" is two numbers.
     next_value_limit = 100
-    # For each scale word that the number has used: the value and the end up to that word.
-    read_up_to: dict[str, tuple[int, int]] = {}
+    # A repeated scale word shows that a second number has begun, as in "two thousand and three
+    # thousand". The first number then ends at its own "thousand". So for each scale word that is
+    # read, we save the result to return in that case.
+    result_if_repeated: dict[str, tuple[int, int]] = {}
     end = start
     for index in range(start, len(words)):
         word = words[index]
-        if word in read_up_to:
-            # "two thousand and three thousand" is two numbers. The first ends at its "thousand".
-            return read_up_to[word]
+        if word in result_if_repeated:
+            return result_if_repeated[word]
         if word in _VALUES and _VALUES[word] < next_value_limit:
             group += _VALUES[word]
             # After "twenty", a word below ten may follow. After "six", only a scale word may.
@@ -81,14 +82,14 @@ def _read_number(words: list[str], start: int) -> tuple[int, int]:
             # The group stays open, since a larger scale word may follow: "two hundred thousand".
             group *= 100
             next_value_limit = 100
-            read_up_to[word] = (total + group, index + 1)
+            result_if_repeated[word] = (total + group, index + 1)
         elif word in _SCALES and group > 0:
             # "thousand", "million" and "billion" close the group.
             total += group * _SCALES[word]
             group = 0
             next_value_limit = 100
-            read_up_to[word] = (total, index + 1)
-            read_up_to.pop("hundred", None)  # The next group may have hundreds of its own.
+            result_if_repeated[word] = (total, index + 1)
+            result_if_repeated.pop("hundred", None)  # The next group may have hundreds of its own.
         elif word == "and" and index > start and words[index - 1] in _SCALES:
             # Skip the "and" of "two hundred and six". `end` does not advance, so in "two hundred
             # and counting" the "and" is not part of the number.

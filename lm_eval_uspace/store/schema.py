@@ -30,6 +30,9 @@ from lm_eval_uspace.utils.redaction import HIDDEN_PREFIX, hide_secrets
 if TYPE_CHECKING:  # Python 3.10 has no `typing.Self`.
     from typing_extensions import Self
 
+# "[hidden]". The prefix has no closing bracket because it also starts "[hidden 0a1b2c3d]".
+_SECRET_PLACEHOLDER = f"{HIDDEN_PREFIX}]"
+
 
 class Affects(Enum):
     """What changes when a setting changes."""
@@ -203,7 +206,7 @@ class SettingsModel(BaseModel):
             return value
         if isinstance(value, dict):
             return hide_secrets(value)
-        return f"{HIDDEN_PREFIX}]"  # The prefix is "[hidden", so this gives "[hidden]".
+        return _SECRET_PLACEHOLDER
 
     def with_changes(self, **changes: Any) -> "Self":
         """Return a copy with these fields changed."""
@@ -249,8 +252,9 @@ class SettingsModel(BaseModel):
             if isinstance(declaration, NestedSettings):
                 prefix = () if declaration.is_inline else (key,)
                 for path, entry in value.entries.items():
-                    gate = entry.setting.gate if declaration.gate is None else declaration.gate
-                    setting = replace(entry.setting, gate=gate)
+                    setting = entry.setting
+                    if declaration.gate is not None:
+                        setting = replace(setting, gate=declaration.gate)
                     entries[prefix + path] = entry._replace(setting=setting)
             elif value is not None:
                 for inner_keys, leaf in _leaves(value):

@@ -79,7 +79,10 @@ class VoteResults:
     The methods that use length are considered only if the vote has no other score.
     """
     against: dict[str, Comparison]
-    """`best` compared against `MAJORITY`, and against `SHORTEST` unless that is `best` itself."""
+    """The comparison of `best` with each rival method, by the rival's name.
+
+    The rivals are `MAJORITY` and, unless it is `best` itself, `SHORTEST`.
+    """
     gains: dict[int, Interval]
     """For each group size from 2, the majority's accuracy minus that of a single answer."""
     like_for_like: "VoteResults | None" = None
@@ -120,11 +123,7 @@ def votes(scope: Scope) -> VoteResults | None:
         return None
     results = _vote_results(scope, arrays, n_answers)
 
-    # `like_for_like` uses only the items that reach k, and only the group sizes up to k. Each item
-    # keeps as many answers as it can without reaching the next size.
-    next_size = 2 * results.k
-    capped_n_answers = np.minimum(n_answers, next_size - 1)
-    n_answers_like_for_like = np.where(n_answers >= results.k, capped_n_answers, 0)
+    n_answers_like_for_like = _n_answers_like_for_like(n_answers, results.k)
     if np.array_equal(n_answers_like_for_like, n_answers):  # It would only repeat `results`.
         return results
     return replace(results, like_for_like=_vote_results(scope, arrays, n_answers_like_for_like))
@@ -144,6 +143,14 @@ def _n_answers_for_vote(rows: pd.DataFrame) -> Ints:
     item_awaits_grading = pivot(rows, awaits_grading, padding=False).any(axis=1)
     n_answers = np.bincount(rows[ITEM_INDEX])
     return np.where(item_is_in_sample & ~item_awaits_grading, n_answers, 0)
+
+
+def _n_answers_like_for_like(n_answers: Ints, k: int) -> Ints:
+    """Return how many answers each item gives to `like_for_like`, or 0 if it does not reach k."""
+    # With k = 4, an item gives at most 7 answers, since 8 would add the group size 8. A limit of 4
+    # would waste answers 5 to 7, which can still form groups of size 1 or 2.
+    most_answers = 2 * k - 1
+    return np.where(n_answers >= k, np.minimum(n_answers, most_answers), 0)
 
 
 def _vote_arrays(scope: Scope, rows: pd.DataFrame) -> _VoteArrays:

@@ -194,9 +194,8 @@ def _find_cut_off_module(call: BlockCall, generator: torch.Generator) -> str | N
 def _modules_without_gradient(call: BlockCall, generator: torch.Generator) -> list[nn.Module]:
     """Return the block's modules whose input gets no gradient.
 
-    The list is in reverse order of when their forward calls finished. If one module stops the
-    gradient, the earlier modules that feed it get no gradient either. The reverse order puts the
-    faulty module ahead of those earlier modules.
+    The module whose forward call finished last comes first. For example, if a norm feeds an MLP
+    that stops the gradient, then neither gets a gradient. The faulty MLP is listed before the norm.
     """
     modules = list(call.block.modules())
     finished: list[nn.Module] = []
@@ -308,12 +307,13 @@ def _measured_error_scale(cotangent: Tensor, output_sizes: Tensor) -> Tensor:
 def _predicted_error_scale(cotangent: Tensor, input_change: Tensor) -> Tensor:
     """Estimate the rounding error of `Changes.predicted`, in units of the dtype's eps.
 
-    The worst case is a block that adds almost nothing to its input. The backward pass then returns
-    nearly the cotangent, with a rounding error of about `eps * cotangent`. Once the cotangent is
-    subtracted, only that error remains as the gradient. Each input is shifted in the direction of
-    its gradient, so the errors all add up, and their total is a plain sum.
+    `predicted` is the sum of `gradient * input_change`. The residual stream passes the cotangent
+    through the backward pass, so rounding changes each gradient value by about `eps * cotangent`.
     """
-    return (cotangent * input_change).abs().sum()
+    error_per_value = (cotangent * input_change).abs()
+    # Assume that no errors cancel. Where the true gradient is near 0, its error decides the sign
+    # of `input_change`, so that their product is always positive.
+    return error_per_value.sum()
 
 
 @contextmanager

@@ -9,7 +9,7 @@ difference under each way of adding failed and undecided answers. `result.verdic
 outcome, such as "better", and takes all these ways into account.
 
 The *main* scopes are each model's mean over tasks, each task that is not part of such a mean, and
-the mean across models.
+any means across models.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -148,9 +148,8 @@ def _section_by_scope(
         tables = _comparison_tables(f"{table_title}: {scope.name}", scope_comparisons)
         parts.append(Section(scope.name, answer=conclusion, tables=tables))
 
-    # The totals in phrases such as "2 of 6 models" cover the main scopes, except for the means
-    # across models, which would count each model a second time.
-    tallied_scopes = analysis.layout.by_model
+    # Phrases such as "2 of 6 models" skip the means across models, so that no model counts twice.
+    tallied_scopes: list[Scope] = analysis.layout.by_model  # All the other main scopes.
     not_compared = [scope for scope in tallied_scopes if scope not in by_scope]
     if not_compared and parts:
         left_out = count_out_of(not_compared, tallied_scopes)
@@ -160,9 +159,9 @@ def _section_by_scope(
     if len(parts) > 1:  # With a single subsection, its conclusion serves as the summary.
         to_summarise = [each for each in with_both_scores if each.scope in tallied_scopes]
         summary = list(_summary(to_summarise))
-    # If only one of several scopes has the scores, the reader must be told which scope that is.
-    report_has_several_scopes = len(analysis.layout.main) > 1
-    return section_from_parts(title, text, parts, summary, named=report_has_several_scopes)
+    # A conclusion that serves as the summary names its scope, unless the report has no other scope.
+    must_name_scope = len(analysis.layout.main) > 1
+    return section_from_parts(title, text, parts, summary, named=must_name_scope)
 
 
 def _has_verdict(comparison: ScoreComparison) -> bool:

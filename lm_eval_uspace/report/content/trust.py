@@ -42,9 +42,10 @@ TRUST_QUESTION = "Can this run be trusted?"
 # about 0.2 wide or wider.
 _FEWEST_OF_EACH = 30
 # Warn if the grading rules disagree on more than this share of a cell's answers.
-_MANY_DISPUTES_PER_ANSWER = 0.1
-# Also warn at this many disputes per right answer or per wrong answer, whichever group is smaller.
-_MANY_DISPUTES_PER_MINORITY_ANSWER = 0.1
+_DISPUTED_SHARE_OF_CELL = 0.1
+# Also warn if the disputes reach this share of the right or the wrong answers, whichever are fewer.
+# With 950 right answers and 50 wrong ones, 5 disputes cause a warning.
+_DISPUTED_SHARE_OF_SMALLER_GROUP = 0.1
 # The share of unscored answers that causes a warning. It is the same as for truncated answers.
 _MANY_UNSCORED = MANY_TRUNCATED
 
@@ -62,8 +63,8 @@ def trust_question(scope: Scope, analysis: Analysis) -> KeyQuestion:
     if minor:
         return KeyQuestion(TRUST_QUESTION, "With care", sentences)
     # A cell is read either from a run folder or from a score table.
-    n_score_table_cells = len(scope.cells) - len(scope.run_folder_cells)
-    if n_score_table_cells:
+    includes_score_table = len(scope.run_folder_cells) < len(scope.cells)
+    if includes_score_table:
         sentences.append(
             "A table does not show how its answers were graded, or which were left out."
         )
@@ -151,12 +152,12 @@ def _unscored_share(cell: ScoredCell) -> float:
 
 
 def _has_weak_length_control(scope: Scope) -> bool:
-    """Return whether the answers differ in length, but the length bins cannot control for it."""
+    """Return whether the length bins of any cell are too poor to control for length."""
+    if scope.has_constant_length:
+        return False  # In every cell, all scored answers are equally long, so no control is needed.
     # `usable_share` is the share of the scored answers that are in a usable length bin.
     bins_hold_enough = all(cell.usable_share >= LOW_USABLE_SHARE for cell in scope.cells)
-    has_poor_bins = scope.has_single_length_bin or not bins_hold_enough
-    # If a cell's answers all have one length, then length has no effect to control for.
-    return has_poor_bins and not scope.has_constant_length
+    return scope.has_single_length_bin or not bins_hold_enough
 
 
 def _rule_dependence_warnings(lead: ScoreComparison, analysis: Analysis) -> Iterator[str]:
@@ -179,7 +180,7 @@ def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
     # First, look for a cell with a large share of disputes between any of the rules.
     for cell in cells:
         n_disputed = sum(is_disputed(answer) for answer in cell.answers)
-        if n_disputed > _MANY_DISPUTES_PER_ANSWER * len(cell.answers):
+        if n_disputed > _DISPUTED_SHARE_OF_CELL * len(cell.answers):
             place = f" in {cell.name}" if len(cells) > 1 else ""
             yield (
                 f"{graders} disagree on {n_disputed:,} of "
@@ -190,7 +191,7 @@ def _dispute_warnings(cells: list[ScoredCell]) -> Iterator[str]:
     # right. So compare the disputes with the smaller of those two groups.
     n_disputed = sum(_count_disputes_without_paper_rule(cell) for cell in cells)
     n_smaller_group = sum(_smaller_group_size(cell) for cell in cells)
-    if n_disputed and n_disputed >= _MANY_DISPUTES_PER_MINORITY_ANSWER * n_smaller_group:
+    if n_disputed and n_disputed >= _DISPUTED_SHARE_OF_SMALLER_GROUP * n_smaller_group:
         yield f"{graders} disagree on {counted(n_disputed, 'answer')}."
 
 

@@ -139,14 +139,16 @@ class ServerChecks:
         Other servers refuse a prompt that does not fit. Ollama instead cuts the prompt, so the
         token count of a long prompt reveals the context length.
         """
-        # When the probe recognises Ollama, it adds `OLLAMA_IGNORES` to the ignored fields.
-        is_ollama = all(name in self._traits.ignored for name in OLLAMA_IGNORES)
-        if not is_ollama:
+        if not self._is_ollama():
             return None
         tokens_sent = PROMPT_TOKENS + budget
         tokens_read = self._tokens_read(tokens_sent)
         was_cut = 0 < tokens_read < tokens_sent
         return self._context_from_cut_length(tokens_read) if was_cut else None
+
+    def _is_ollama(self) -> bool:
+        """Return whether the traits list all the request fields that Ollama is known to ignore."""
+        return all(name in self._traits.ignored for name in OLLAMA_IGNORES)
 
     def _context_from_cut_length(self, cut_length: int) -> int:
         """Return Ollama's context length, given the length to which it cut an overlong prompt.
@@ -154,11 +156,12 @@ class ServerChecks:
         An older release cuts such a prompt to one token less than the context, and a newer release
         to about half of the context. For a context of 4096, `cut_length` is 4095 or about 2050.
         """
-        # To tell the two apart, send a slightly longer prompt. The older release cuts it to
-        # `cut_length` again. The newer one has room for it, and reads all of it.
-        is_older_release = self._tokens_read(cut_length + 1) <= cut_length
+        # A prompt of this length fills an older release's context, so it is cut. It fills only
+        # about half of a newer release's context, so it is read in full.
+        context_if_older = cut_length + 1
+        is_older_release = self._tokens_read(context_if_older) < context_if_older
         if is_older_release:
-            return cut_length + 1
+            return context_if_older
         return window_from_half(cut_length)
 
     def _tokens_read(self, tokens_sent: int) -> int:

@@ -27,7 +27,7 @@ from lm_eval_uspace.data.tables.reading import MissingColumnError
 from lm_eval_uspace.data.tables.streaming import stream_rows
 from lm_eval_uspace.data.tables.table import BLANK_SPELLINGS, ColumnSpec, Row, Value
 from lm_eval_uspace.sources.chat.completion import Completion
-from lm_eval_uspace.sources.chat.logprobs import TOP
+from lm_eval_uspace.sources.chat.logprobs import TOP as N_TOP_TOKENS
 from lm_eval_uspace.sources.chat.parsing import read_choices
 from lm_eval_uspace.sources.files.collector import AnswerCollector, SavedLine
 from lm_eval_uspace.sources.files.ratings import RatingReader
@@ -94,7 +94,9 @@ def _read_rows(path: Path) -> Iterator[Row]:
     """Yield a table's rows, or raise an error if a required column is missing."""
     try:
         for row in stream_rows(path, _COLUMNS):
-            if "id" not in row.values:  # In a JSON file, each row has its own set of columns.
+            # `stream_rows` checks only the table as a whole, and one JSON row can still lack a
+            # column. Every row needs an `id`, but a missing `response` is read as an empty one.
+            if "id" not in row.values:
                 raise MissingColumnError
             yield row
     except MissingColumnError as error:
@@ -175,18 +177,16 @@ def _as_server_json(text: str, logprobs: list[float], finish_reason: str, n_toke
 
 
 def _explain_missing_signals(completion: Completion) -> Completion:
-    """Return a copy that says why the table lacks some signals. `read_choices` blames a server."""
+    """Return a copy whose reasons for missing signals refer to the table, and not to a server."""
     reason_by_signal = dict(completion.lacks)
     reason_by_signal["top_logprob"] = (
-        f"a table does not hold the {TOP} most likely tokens at each step"
+        f"a table does not hold the {N_TOP_TOKENS} most likely tokens at each step"
     )
-    were_all_logprobs_dropped = completion.logprob is None  # For example, because all were 0.
-    if were_all_logprobs_dropped:
-        # Their reason must stay as it is, because later code recognises this case by its text.
-        return replace(completion, lacks=reason_by_signal)
-
+    # If `read_choices` rejected the whole list, for example as all zeros, keep its reason.
+    # `Completion.has_bare_zeros` depends on the exact text of that reason.
+    has_logprobs = completion.logprob is not None
     for signal in ("logprob", "first_logprob"):
-        if signal in reason_by_signal:
+        if has_logprobs and signal in reason_by_signal:
             # OpenAI writes -9999 for an unknown log-probability.
             reason_by_signal[signal] = "the answer's `logprobs` have a blank or -9999 among them"
     return replace(completion, lacks=reason_by_signal)
