@@ -187,7 +187,7 @@ def _unmatched_tasks(cells: list[ScoredCell]) -> Iterator[str]:
             yield (
                 f"{task} has rows without an id, so it is not known which questions its seeds and "
                 "models share. Intervals on their averages therefore assume the worst case, that "
-                "their results are fully correlated. Add an id column to narrow them."
+                "their results are fully correlated. To narrow them, add an id column."
             )
 
 
