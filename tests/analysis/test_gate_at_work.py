@@ -469,3 +469,10 @@ def test_a_batch_under_other_settings_is_no_further_seed(service, tmp_path):
     seeds = {run.settings.request.temperature: run.cells()[0].seed for run in load_runs(runs)}
     assert seeds == {0: 1234, 1.5: 2}
     assert len(load_runs(runs)[0].cells()) == 1
+
+
+@pytest.mark.parametrize("options", [["Paris", "Rome"], [1, 2, 3], [0.5, 1.5]])
+def test_a_row_with_a_column_of_options_is_decided_by_its_scores(options, table_gate):
+    gate = load_gate(table_gate[1])
+    row = {name: values[0] for name, values in table_gate[0].items()}
+    assert gate.probability(row | {"choices": options}) == gate.probability(row)

@@ -30,12 +30,12 @@ def is_completion(value: object) -> bool:
     """Return whether a dict or object looks like a server's response.
 
     A response has a list named `choices` or `output`. A row of a user's table can have such a list
-    too, as in `{"choices": ["Paris", "Rome"]}`. A string or a float in the list marks it as a row.
+    too, as in `{"choices": ["Paris", "Rome"]}`. A string or a number in the list marks it as a row.
     """
     for name in ("choices", "output"):  # OpenAI's Responses API has `output`.
         parts = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
         if isinstance(parts, list):
-            is_table_row = any(isinstance(part, str | float) for part in parts)
+            is_table_row = any(isinstance(part, str | int | float) for part in parts)
             return not is_table_row
     return False
 
