@@ -131,8 +131,7 @@ def _candidates_with_reliable_rate(calibration: Calibration) -> list[_Candidate]
 
 def _advise_for_best_case(n_labelled: int, risk: float, level: float) -> str:
     """Say how many labels are needed even if every tested answer is kept and right."""
-    # The test corrects for trying many thresholds: the first to pass must do so at half of the
-    # significance level. See `highest_passing_threshold` in `stats/risk.py`.
+    # The search for a threshold starts from two points, and each gets half the significance level.
     alpha = (1 - level) / 2
     # With n kept answers and no error, the p-value is (1 - risk)^n. Solve p-value <= alpha for n.
     fewest_kept = math.ceil(math.log(alpha) / math.log(1 - risk))

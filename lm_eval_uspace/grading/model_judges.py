@@ -154,7 +154,7 @@ class ChatJudge:
     def loaded(self) -> tuple[Any, Any]:
         """The tokenizer and the loaded model."""
         tokenizer = self.checkpoint.fetch(AutoTokenizer)
-        # `open_judge` only assumes that a model other than a classifier is a chat model.
+        # `open_judge` takes any model that is no classifier for a chat model, without checking.
         if not tokenizer.chat_template:
             raise self.checkpoint.error("is neither an entailment model nor has a chat template")
         return tokenizer, self.checkpoint.load_model(AutoModelForCausalLM, dtype="auto")

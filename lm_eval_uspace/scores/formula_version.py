@@ -94,7 +94,7 @@ class FormulaHasher:
         if isinstance(value, FunctionType) and self._is_user_code(value):
             return self._describe_function(value, parents)
         if isinstance(value, ModuleType):
-            # If a function uses a user's module by name, `_describe_function` hashes its members.
+            # A library's module, or a user's module that the formula reaches only indirectly.
             return value.__name__
         # A wrapper that the user did not write, such as `functools.cache` or `staticmethod`.
         if callable(value) and hasattr(value, "__wrapped__"):

@@ -32,7 +32,8 @@ _HASH_DIGITS = 8
 class _NamedRun(SettingsModel):
     """Everything that a tag can list about a run and one of the wordings that it used.
 
-    The fields are declared with `Affects.TOKENS`, since `diff` skips those with `Affects.NOTHING`.
+    `diff` compares two such objects field by field. It skips a field that is declared to affect
+    nothing, so every field here is declared with `Affects.TOKENS`, whether or not it does so.
     """
 
     settings: Annotated[RunSettings, NestedSettings(is_inline=True)]

@@ -30,7 +30,7 @@ from lm_eval_uspace.utils.redaction import HIDDEN_PREFIX, hide_secrets
 if TYPE_CHECKING:  # Python 3.10 has no `typing.Self`.
     from typing_extensions import Self
 
-# "[hidden]". The prefix has no closing bracket because it also starts "[hidden 0a1b2c3d]".
+# The text that is stored in place of a secret: "[hidden]".
 _SECRET_PLACEHOLDER = f"{HIDDEN_PREFIX}]"
 
 

@@ -24,7 +24,7 @@ from lm_eval_uspace.utils.formatting import remove_tag
 from lm_eval_uspace.utils.grouping import group_by
 
 # Two columns that `_cut_to_shared` adds for each item: whether neither model's answer failed, and
-# whether either answer is undecided.
+# whether either answer is undecided. They are needed because the cut changes some answers' classes.
 NEITHER_FAILED = "both_finished"
 ANY_UNDECIDED = "any_undecided"
 
@@ -155,7 +155,7 @@ def _answer_pattern(cell: ScoredCell) -> Hashable:
     All cells with the same key lead to the same cut of the other model's cell.
     """
     class_masks = [cell.scored, cell.failed, cell.undecided, cell.unsampled]
-    # `on_shared_sample` finds the failed answers by their status, so the status affects the cut.
+    # `cell.failed` omits the failures outside the labelled sample, which a cut can bring back in.
     has_failure_status = cell.rows[columns.STATUS].isin(columns.FAILURE_STATUSES).to_numpy()
     missing_score_masks = [np.isnan(values) for values in cell.scores.values()]
     masks = [*class_masks, has_failure_status, *missing_score_masks]
@@ -189,8 +189,8 @@ def _cut_to_shared(cell: ScoredCell, other: ScoredCell, task: str) -> ScoredCell
     other_rows = [other_row_of[item] for item in compress(cell.matched_ids, is_shared)]
     rows = cell.rows[is_shared]
     only_scored_here = cell.scored[is_shared] & ~other.scored[other_rows]
-    # An answer that is scored only here must still count, but not as scored, so it gets the class
-    # "failed". `NEITHER_FAILED` and `ANY_UNDECIDED` are computed from the original classes.
+    # An answer that is scored only here must stay out of the metrics on scored answers. Giving it
+    # the class "failed" does that. It keeps its verdict, so a right answer is never counted wrong.
     classes = rows[columns.COUNTS_AS].mask(only_scored_here, counting.FAILED)
     changes = {
         columns.COUNTS_AS: classes,

@@ -52,8 +52,7 @@ def _kept_shares(cells: list[ScoredCell], score: str) -> list[float]:
     truncated one. Failed answers are still part of the total. A kept answer counts as wrong
     unless it was graded right.
     """
-    # Both are boolean masks. `counted` selects the scored, failed and undecided answers, and
-    # `finished_rows` selects the finished answers.
+    # A mask of the answers that enter the results, without those that the model did not complete.
     keepable = {cell: cell.counted & cell.finished_rows for cell in cells}
     wrong = np.concatenate([cell.wrong[rows] for cell, rows in keepable.items()])
     values = np.concatenate([cell.scores[score][rows] for cell, rows in keepable.items()])

@@ -220,7 +220,8 @@ class FeatureGaps(ScoringMethod):
         """Train on `training`, and return a result for each trace that has its ordinary states.
 
         `dropped_from_training` holds the traces that were chosen for training, but whose replay
-        failed or gave non-finite values. Their results count them as "not_trained_on".
+        with gaps failed or gave non-finite values. Such a trace still gets a score if its ordinary
+        states are finite, and is then counted as "not_trained_on".
         """
         store = self._state_store
         replayed = [ref for ref in trace_refs if store.has(ref, with_gaps=False)]
@@ -345,8 +346,8 @@ def _make_splits(training: TrainingSet, to_score: list[TraceRef]) -> list[Split]
     if trains_on_another_cell:
         return [Split(train=np.arange(len(training)), test=np.arange(len(to_score)))]
 
-    # The cell is its own training cell. Every training trace has its ordinary states, so it is also
-    # in `to_score`, and gets a fold.
+    # The cell is its own training cell. A trace is trained on only if its ordinary states are
+    # finite too, so every training trace is also in `to_score`, and gets a fold.
     fold_by_ref = _assign_folds_by_question(training, to_score)
     training_folds = np.array([fold_by_ref[trace_ref] for trace_ref in training])
     scoring_folds = np.array([fold_by_ref[trace_ref] for trace_ref in to_score])

@@ -42,8 +42,8 @@ def ending_of(trace: Trace) -> TokenEnding | None:
 
     # A server may count more tokens than it lists. The trace then ends in `unlisted` dummy tokens.
     last_listed = len(trace.token_ids) - trace.unlisted - 1
-    # If the source did not give the tokens' texts, the trace has placeholders such as
-    # ["", "", "the whole text"]. The second-to-last token then ends at offset 0 of `trace.text`.
+    # If the server gave no token texts, the last listed token holds the whole text, and the earlier
+    # ones are empty. `text_ends` holds the offset in `trace.text` at which each token ends.
     lacks_token_texts = last_listed > 0 and trace.text_ends[last_listed - 1] == 0
     if lacks_token_texts:
         return None

@@ -169,8 +169,8 @@ def _with_logprobs(completion: Completion, entries: list[Json]) -> Completion:
     top = top_matrix(top_lists)  # [T, TOP], where a short list is padded with NaN.
     list_lengths = np.array([len(values) for values in top_lists])
     if are_placeholders(chosen, top, list_lengths):
-        # The log-probabilities are dropped. If they may be real, we record the reason
-        # `WHY_BARE_ZEROS`, which lets `Completion.with_zeros_trusted` restore them later.
+        # The values look like placeholders, so they are dropped. But a model can be certain of a
+        # short answer. That case gets its own reason, so that `with_zeros_trusted` can undo it.
         are_bare_zeros = (chosen == 0).all() and (list_lengths == 0).all()
         is_short = len(completion.content.split()) <= _MAX_CERTAIN_WORDS
         may_be_real = are_bare_zeros and is_short
