@@ -20,6 +20,8 @@ _LONE_LETTER = r"(?<![A-Za-z])[A-Za-z](?![A-Za-z])"
 _BASE_END = rf"(?:[\d)]|{_LONE_LETTER})"
 _EXPONENT_START = rf"(?:[\d(]|{_LONE_LETTER})"
 _POWER = rf"(?<={_BASE_END})\*\*{_EXPONENT_START}"
+# A bold number directly before a letter: **2**x is 2x, and not the power 2**x.
+_BOLD_BEFORE_LETTER = re.compile(r"(?<!\S)\*\*(?P<number>[\d.,]+)\*\*(?=[A-Za-z]+\b(?!\*))")
 _MARKUP = re.compile(
     rf"(?!{_POWER})\*\*"  # Every other ** is taken for Markdown's mark for bold.
     r"|__|`"  # Markdown's other mark for bold, and its mark for code.
@@ -74,7 +76,8 @@ def final_expression(text: str) -> str | None:
     expression in the text, unless the model gives up. An expression that is part of a list is
     returned with that list: "1, 2 or 3" gives "1, 2, 3".
     """
-    text = _MARKUP.sub("", text[-_TAIL_LENGTH:])
+    text = _BOLD_BEFORE_LETTER.sub(r"\g<number>", text[-_TAIL_LENGTH:])
+    text = _MARKUP.sub("", text)
     text = _convert_cjk_numbers(text)
     expressions = [span for span in _all_expressions(text) if not _is_ruled_out(text, span)]
 

@@ -93,6 +93,7 @@ def test_a_box_is_read_as_it_is_meant(boxed, right, wrong):
         ("The answer is 2**n.", "2^n", "2n"),
         ("The answer is **2n**.", "2n", "2^n"),
         ("The answer is **2**n**.", "2^n", "2n"),
+        ("The answer is **2**x + 1.", "2x+1", "2^x+1"),
         ("The answer is **5**cm.", "5", "5^c"),
         ("**Answer: 3^4**", "81", "3"),
         ("We tried 8 and 9.\n\n**Final answer:** __15__ ways, in 2 groups.", "15", "2"),
