@@ -119,11 +119,12 @@ def _with_task_name(cell: RawCell, new_task: str) -> RawCell:
     old_task = cell.info.task
     keys_may_be_texts = cell.info.question_form == "text"
     keys = []
-    for key in cell.rows[columns.QUESTION]:
+    for key, item_id in zip(cell.rows[columns.QUESTION], cell.rows[columns.ID], strict=True):
         if keys_may_be_texts:
             # A text can start with the task's name by chance, as "translate this into French" does
             # in a task "translate". So this test also requires the rest to look like an id.
-            names_task = has_task_prefix(key, old_task)
+            # In a table from `load_answers`, the rest can be the row's own id, of any length.
+            names_task = has_task_prefix(key, old_task) or key == f"{old_task} {item_id}"
         else:
             names_task = key.startswith(f"{old_task} ")
         keys.append(key.replace(old_task, new_task, 1) if names_task else key)
