@@ -65,15 +65,17 @@ def _read_number(words: list[str], start: int) -> tuple[int, int]:
     # The next word belongs to the number only if its value is below this limit. So "twenty one" is
     # a single number, while "one twenty" is two numbers.
     next_value_limit = 100
-    # A repeated scale word shows that a second number has begun, as in "two thousand and three
-    # thousand". The first number then ends at its own "thousand". So for each scale word that is
-    # read, we save the result to return in that case.
-    result_if_repeated: dict[str, tuple[int, int]] = {}
+    index_of_scale: dict[str, int] = {}  # Where each scale word of this number stands.
     end = start
     for index in range(start, len(words)):
         word = words[index]
-        if word in result_if_repeated:
-            return result_if_repeated[word]
+        if word in index_of_scale:
+            # A second number has begun, as in "two thousand five hundred and three thousand". The
+            # first one ends before the next "and" after its "thousand", or else at that word.
+            after_scale = index_of_scale[word] + 1
+            has_and = "and" in words[after_scale:index]
+            stop = words.index("and", after_scale) if has_and else after_scale
+            return _read_number(words[:stop], start)
         if word in _VALUES and _VALUES[word] < next_value_limit:
             group += _VALUES[word]
             # After "twenty", a word below ten may follow. After "six", only a scale word may.
@@ -82,14 +84,14 @@ def _read_number(words: list[str], start: int) -> tuple[int, int]:
             # The group stays open, since a larger scale word may follow: "two hundred thousand".
             group *= 100
             next_value_limit = 100
-            result_if_repeated[word] = (total + group, index + 1)
+            index_of_scale[word] = index
         elif word in _SCALES and group > 0:
             # "thousand", "million" and "billion" close the group.
             total += group * _SCALES[word]
             group = 0
             next_value_limit = 100
-            result_if_repeated[word] = (total, index + 1)
-            result_if_repeated.pop("hundred", None)  # The next group may have hundreds of its own.
+            index_of_scale[word] = index
+            index_of_scale.pop("hundred", None)  # The next group may have hundreds of its own.
         elif word == "and" and index > start and words[index - 1] in _SCALES:
             # Skip the "and" of "two hundred and six". `end` does not advance, so in "two hundred
             # and counting" the "and" is not part of the number.

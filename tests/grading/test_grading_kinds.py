@@ -165,6 +165,8 @@ def test_the_chosen_letter_is_found_or_none_is(text, expected):
         ("Two hundred thousand three hundred and six.", "200306", True),
         ("Between one hundred and two hundred.", "10200", False),
         ("Between two thousand and three thousand.", "5000", False),
+        ("Between two thousand five hundred and three thousand.", "2000", False),
+        ("Two hundred thousand and two hundred and fifty thousand.", "200200", False),
         ("He is the one who won.", "1", False),
         ("Only one.", "1", True),
         ("It is \u201340.", "-40", True),
