@@ -49,6 +49,18 @@ def test_a_question_that_starts_with_its_tasks_name_stays_whole(tmp_path):
     assert accuracy.n == 31
 
 
+def test_same_task_matches_answers_that_are_known_only_by_a_long_id():
+    ids = [f"a-long-item-id-{number}" for number in range(30)]
+    frames = []
+    for model, task in (("a", "old"), ("b", "new")):
+        frame = pd.DataFrame({"model": model, "task": task, "id": ids, "length": range(1, 31)})
+        keys = [f"{task} {item_id}" for item_id in ids]
+        frames.append(frame.assign(correct=np.arange(30) % 2, question_key=keys))
+    result = analyze(pd.concat(frames), compare_models="a:b", same_task="old=new", resamples=100)
+    (accuracy,) = result.models.query("metric == 'acc'").itertuples()
+    assert accuracy.n == 30
+
+
 def test_one_question_about_several_passages_is_several_questions(tmp_path):
     """Both models are right on the even passages. The second has them in the reverse order."""
     numbers = np.array([*range(40), *range(39, -1, -1)])
