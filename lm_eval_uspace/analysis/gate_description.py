@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import bdtrc
 
 from lm_eval_uspace.analysis.cell import ScoredCell
 from lm_eval_uspace.analysis.gate_conditions import GateConditions
@@ -97,13 +98,7 @@ def _advise_how_to_pass(calibration: Calibration, risk: float, level: float) -> 
             # Keeping twice as many answers takes twice as many labels.
             labels_to_pass[candidate] = n_kept_to_pass * n_labelled / candidate.n_kept
     if not labels_to_pass:
-        lowest_rate = min(candidate.error_rate for candidate in candidates)
-        return (
-            "The model or its scores are too weak for this risk: at the best threshold, "
-            f"{percent(lowest_rate)}% of the kept answers were wrong. More labels "
-            "are unlikely to help. You need a --risk well above this rate, a better model or "
-            "better scores."
-        )
+        return _advise_for_high_error_rate(candidates, risk, level)
 
     cheapest = min(labels_to_pass, key=lambda candidate: labels_to_pass[candidate])
     # The estimate is rough, and can even be below `n_labelled`, which has just proved too few. So
@@ -113,6 +108,27 @@ def _advise_how_to_pass(calibration: Calibration, risk: float, level: float) -> 
         f"There are too few labels. One threshold kept {cheapest.n_kept:,} answers with "
         f"{percent(cheapest.error_rate)}% wrong. If that rate holds, about {n_advised:,} "
         "labelled items would be enough to pass the test. Or raise --risk."
+    )
+
+
+def _advise_for_high_error_rate(candidates: list[_Candidate], risk: float, level: float) -> str:
+    """Say what to do if even the best threshold's error rate is near the risk, or above it."""
+    best = min(candidates, key=lambda candidate: candidate.error_rate)
+    n_errors = round(best.error_rate * best.n_kept)
+    # The probability of this many errors or more, if the true error rate equals the risk.
+    p_value = bdtrc(n_errors - 1, best.n_kept, risk)
+    is_clearly_above_risk = p_value <= 1 - level
+    if is_clearly_above_risk:
+        return (
+            "The model or its scores are too weak for this risk: at the best threshold, "
+            f"{percent(best.error_rate)}% of the kept answers were wrong. More labels "
+            "are unlikely to help. You need a --risk well above this rate, a better model or "
+            "better scores."
+        )
+    return (
+        f"The best threshold kept {best.n_kept:,} answers with {percent(best.error_rate)}% wrong. "
+        "That is too close to the risk to tell whether more labels would help. Raise --risk, or "
+        "try more labels."
     )
 
 

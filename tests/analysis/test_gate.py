@@ -19,6 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from lm_eval_uspace import UspaceError, auroc, load_gate
+from lm_eval_uspace.analysis import gate_description
 from lm_eval_uspace.analysis.cell_info import CellInfo
 from lm_eval_uspace.analysis.gate_threshold import CalibrationData, calibrate
 from lm_eval_uspace.analysis.numbers.fitted import with_fitted_scores
@@ -261,6 +262,21 @@ def test_a_gate_that_keeps_nothing_says_what_is_needed(n, risk, need, tmp_path, 
     assert "keeps nothing" in said
     assert need in said
     assert gate.defers({"good": -9, "noise": 0, "length": 1})
+
+
+@pytest.mark.parametrize(
+    ("n_kept", "rate", "advice"),
+    [
+        (30, 0.1, "too close"),
+        (30, 5 / 30, "too close"),
+        (30, 0.2, "too weak"),
+        (3000, 0.12, "too weak"),
+    ],
+)
+def test_scores_are_called_too_weak_only_if_the_errors_show_it(n_kept, rate, advice):
+    """At a rate of 10%, the chance of at least 5 errors in 30 is 0.18, and of 6 it is 0.07."""
+    candidates = [gate_description._Candidate(n_kept, rate)]
+    assert advice in gate_description._advise_for_high_error_rate(candidates, risk=0.1, level=0.9)
 
 
 @pytest.mark.parametrize(
