@@ -222,10 +222,14 @@ def _describe_counts(counts: LabelCounts) -> list[str]:
     A row is *edited* if these two columns differ, and only edited rows are stored as labels. To
     confirm the report's verdict, a user therefore clears `REPORTED_COLUMN`.
     """
-    sentences = [
-        f"Stored {counted(counts.stored, 'label')}, of which {counts.contradicting:,} disagree "
-        "with the grading rule."
-    ]
+    sentences = []
+    only_withdraws = counts.withdrawn and not counts.stored
+    if not only_withdraws:
+        verb = "disagrees" if counts.contradicting == 1 else "disagree"
+        sentences.append(
+            f"Stored {counted(counts.stored, 'label')}, of which {counts.contradicting:,} {verb} "
+            "with the grading rule."
+        )
     if counts.reversed:
         sentences.append(f"This file reversed {counted(counts.reversed, 'earlier label')}.")
     if counts.withdrawn:
