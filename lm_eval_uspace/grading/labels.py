@@ -59,9 +59,9 @@ class LabelCounts:
     stored: int = 0
     """Rows that were stored as a label of right or wrong."""
     contradicting: int = 0
-    """Those of `stored` that say the opposite of the grading rule."""
+    """The number of stored labels that say the opposite of the grading rule."""
     reversed: int = 0
-    """Those of `stored` that say the opposite of the answer's previous label."""
+    """The number of stored labels that say the opposite of the answer's previous label."""
     withdrawn: int = 0
     """Rows that withdrew a label."""
     repeated: int = 0

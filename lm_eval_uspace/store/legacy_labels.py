@@ -82,7 +82,7 @@ class _Answer(NamedTuple):
 
     folder: Path
     key: str
-    """Its `label_key`: today's hash of the question, system instruction, wording and answer."""
+    """The `label_key`: a hash of the question, system instruction, wording and answer."""
     gold_key: str
     """Like `key`, with the golds in place of the wording. It is only passed on to the `Label`."""
     place: Place

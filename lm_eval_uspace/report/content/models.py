@@ -62,7 +62,7 @@ _PLAIN_AUROC = "auroc"
 _LENGTH_CONTROLLED_AUROC = "auroc_lc"
 
 _MIN_ITEMS_TO_COMPARE = 10
-"""With fewer items, a bootstrap interval is far too narrow."""
+"""The fewest items that we compare. With fewer, a bootstrap interval is far too narrow."""
 _UNKNOWN_UNIT = ""
 """The unit of length if a user's score table does not say what its lengths count."""
 
