@@ -172,9 +172,9 @@ class Setup:
     - "raw": finished text for local weights, to which we apply no chat template.
     """
     marker: ThinkingMarker | None = None
-    """Only for the form "raw": the model's marker. Other forms find it from the chat template."""
+    """The model's marker. It is set only for the form "raw"; other forms use the chat template."""
     template_args: Json = field(default_factory=dict)
-    """Only for the form "raw": the arguments with which the prompt was rendered and tokenised."""
+    """The arguments with which the prompt was rendered and tokenised. Only for the form "raw"."""
 
     def with_generation(self, **changes: Any) -> "Setup":
         """Return a copy with these fields of `generation` changed."""

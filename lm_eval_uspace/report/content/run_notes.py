@@ -175,7 +175,8 @@ def differing_settings(run_cells: RunCells) -> Iterator[str]:
 def _describe_differences(runs: list[RunFolder]) -> list[str]:
     """Return a text for each difference in the runs' settings, such as "temperature (0, 0.6)"."""
     descriptions = []
-    for difference in diff(*(run.settings for run in runs)):
+    all_settings = [run.settings for run in runs]
+    for difference in diff(*all_settings):
         values = [truncate_text(value, _MAX_VALUE_CHARS) for value in difference.shown_values]
         description = f"{difference.name} ({', '.join(values)})"
         # The budgets, for example, can give the same text once for each kind of item.
